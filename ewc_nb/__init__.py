@@ -1,0 +1,23 @@
+"""The Fisher Information in Elastic Weight Consolidation: estimators, the penalty and λ sweeps."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ewc_nb.ewc import EWC
+from ewc_nb.fisher import Batched, Empirical, Exact, Sample, fisher_diagonal
+
+if TYPE_CHECKING:
+    from ewc_nb.experiments.results import load_results
+    from ewc_nb.experiments.sweeps import sweep
+
+__version__ = "0.1.0"
+__all__ = ["EWC", "Batched", "Empirical", "Exact", "Sample", "fisher_diagonal", "load_results", "sweep"]
+
+# These bring in pandas, which someone who only wants the Fisher should not wait for.
+_LAZY = {"load_results": "ewc_nb.experiments.results", "sweep": "ewc_nb.experiments.sweeps"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ewc_nb' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

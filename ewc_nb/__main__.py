@@ -1,0 +1,3 @@
+from ewc_nb.cli import main
+
+raise SystemExit(main())

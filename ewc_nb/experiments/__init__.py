@@ -1,0 +1,1 @@
+"""The paper's experiment: data, networks, training, λ sweeps and their results."""

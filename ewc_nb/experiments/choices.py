@@ -1,0 +1,76 @@
+"""From what a user asks for to a checked list of runs."""
+
+import re
+from collections.abc import Iterable
+from numbers import Number
+from typing import Any
+
+from ewc_nb.ewc import FAMILIES, check_lambda
+from ewc_nb.experiments.controls import CONTROLS, Control
+from ewc_nb.experiments.presets import Preset
+from ewc_nb.experiments.runs import Run
+from ewc_nb.experiments.schema import NO_EWC
+from ewc_nb.fisher import Batched, Exact, Recipe
+from ewc_nb.fisher.estimators import check_count, check_recipe, name_of
+
+MAX_RUNS = 100_000  # about what a results file can hold
+
+
+def parse_estimator(text: str, preset: Preset) -> Recipe | Control:
+    """A name as the results print it, in any case. `exact-n` and a bare `batched` take the preset's n and b."""
+    name = "".join(text.split()).upper()
+    short: dict[str, Recipe | Control] = {str(control): control for control in CONTROLS}
+    short |= {"EXACT-N": Exact(preset.n), "EXACT(N)": Exact(preset.n), "BATCHED": Batched(preset.b)}
+    short["BATCHED-SUM"] = Batched(preset.b, "sum")
+    if name in short:
+        return short[name]
+    if match := re.fullmatch(r"(EXACT|SAMPLE|EMPIRICAL)(?:\((?:N=)?(-?\d+)\))?", name):
+        return FAMILIES[match[1]](match[2] and int(match[2]))
+    if match := re.fullmatch(r"BATCHED\((?:B=)?(-?\d+)(,SUM)?(,UNSHUFFLED)?\)", name):
+        return Batched(int(match[1]), "sum" if match[2] else "mean", shuffle=not match[3])
+    raise ValueError(
+        f"There is no estimator {text!r}. Choose from exact, exact-n, sample, empirical, batched, batched-sum, "
+        "uniform and shuffled, or give a size as in 'exact(n=100)' or 'batched(b=64)'."
+    )
+
+
+def listed(values: Any, what: str) -> list[Any]:
+    found = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not found:
+        raise ValueError(f"Choose at least one {what}.")
+    return found
+
+
+def choose_estimators(estimators: Any, preset: Preset) -> list[Recipe | Control]:
+    chosen: dict[str, Any] = {}
+    for estimator in listed(preset.estimators if estimators is None else estimators, "estimator"):
+        if isinstance(estimator, str):
+            estimator = parse_estimator(estimator, preset)
+        elif not isinstance(estimator, Control):
+            check_recipe(estimator)
+        name = name_of(estimator)
+        reserved = callable(estimator) and name in (NO_EWC, *FAMILIES, *map(str, CONTROLS))
+        if reserved or chosen.setdefault(name, estimator) != estimator:
+            raise ValueError(
+                f"Two estimators are called {name!r}. Results go by name, so rename your function."
+            )
+    return list(chosen.values())
+
+
+def choose_runs(preset: Preset, seeds: Any, estimators: Any, lambdas: Any, normalize: bool) -> list[Run]:
+    """For each seed, a run without EWC and then every estimator at every λ. A number of seeds counts from 0."""
+    if isinstance(seeds, Number):
+        seeds = range(check_count("The number of seeds", seeds))
+    chosen = choose_estimators(estimators, preset)
+    lams = dict.fromkeys(map(check_lambda, listed(preset.lambdas if lambdas is None else lambdas, "λ")))
+    seeds = seeds if isinstance(seeds, range) and seeds else listed(seeds, "seed")
+    if len(seeds) * len(chosen) * len(lams) > MAX_RUNS:
+        raise ValueError(f"That is more than {MAX_RUNS:,} runs. Sweep fewer seeds at a time.")
+    return [
+        run
+        for seed in dict.fromkeys(check_count("A seed", seed, least=0) for seed in seeds)
+        for run in [
+            Run(None, 0.0, seed),
+            *(Run(e, lam, seed, bool(normalize)) for e in chosen for lam in lams),
+        ]
+    ]

@@ -1,0 +1,147 @@
+"""Load a preset's images as tensors, and split them into tasks."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ewc_nb.experiments.download import archives, data_folder, unpacked
+from ewc_nb.experiments.presets import CLASSES, TASKS, Preset
+from ewc_nb.fisher.isolation import generator_for
+
+Pair = tuple[Tensor, Tensor]
+DIGITS_PER_CLASS = 128  # so that BATCHED has no short last batch, which would dominate with so few examples
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    train: Pair
+    test: Pair
+    fingerprint: str  # the source, and a hash of every pixel and label
+
+    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
+        train, test = ((x.to(device, dtype), y.to(device)) for x, y in (self.train, self.test))
+        return replace(self, train=train, test=test)
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Two classes. A task holds row numbers, so that many seeds can share one copy of the data."""
+
+    classes: list[int]
+    data: Data
+    train_rows: Tensor
+    test_rows: Tensor
+
+    @property
+    def train(self) -> Pair:
+        return self.data.train[0][self.train_rows], self.data.train[1][self.train_rows]
+
+    @property
+    def test(self) -> Pair:
+        return self.data.test[0][self.test_rows], self.data.test[1][self.test_rows]
+
+
+def split_tasks(data: Data, seed: int) -> list[Task]:
+    """The seed decides which classes go together."""
+    order = torch.randperm(CLASSES, generator=generator_for(seed, "classes")).view(TASKS, -1).tolist()
+    return [
+        Task(
+            classes,
+            data,
+            *(((y == classes[0]) | (y == classes[1])).nonzero()[:, 0] for _, y in (data.train, data.test)),
+        )
+        for classes in order
+    ]
+
+
+def first_of_each_class(y: Tensor, count: int | None) -> Tensor:
+    """A mask. None keeps everything."""
+    place = (y[:, None] == torch.arange(CLASSES)).cumsum(0).gather(1, y[:, None])[:, 0]
+    return place <= (count or len(y))
+
+
+def read_digits() -> list[Pair]:
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    order = np.random.RandomState(0).permutation(len(labels))  # they come sorted by writer
+    x, y = torch.tensor(images[order], dtype=torch.uint8), torch.tensor(labels[order])
+    train = first_of_each_class(y, DIGITS_PER_CLASS)
+    return [(x[train], y[train]), (x[~train], y[~train])]
+
+
+def require(dataset: str) -> None:
+    for archive in archives(dataset):
+        if not unpacked(archive):
+            state = (
+                "damaged" if any(path.exists() for path in [archive.path, *archive.contents]) else "missing"
+            )
+            raise FileNotFoundError(
+                f"The {dataset} data is {state}. Run `ewc-nb download {dataset}`, or put {archive.path.name} in "
+                f"{archive.path.parent}. EWC_NB_DATA names another data folder."
+            )
+
+
+def read_mnist(folder: Path) -> list[Pair]:
+    from torchvision.datasets import MNIST
+
+    require("mnist")
+    return [
+        (part.data.flatten(1), part.targets) for part in (MNIST(folder, train) for train in (True, False))
+    ]
+
+
+def read_cifar10(folder: Path) -> list[Pair]:
+    from torchvision.datasets import CIFAR10
+
+    require("cifar10")
+    parts = (CIFAR10(folder, train) for train in (True, False))
+    return [(torch.tensor(part.data).permute(0, 3, 1, 2), torch.tensor(part.targets)) for part in parts]
+
+
+def read_image_folder(folder: Path, per_class: int | None) -> Pair:
+    from torchvision.datasets import ImageFolder
+
+    found = ImageFolder(folder)
+    if len(found.classes) != CLASSES:
+        raise ValueError(
+            f"{folder} must hold a folder for each of {CLASSES} classes, but has {len(found.classes)}."
+        )
+    y = torch.tensor(found.targets)
+    rows = first_of_each_class(y, per_class).nonzero()[:, 0]
+    images = [np.asarray(found[i][0]) for i in rows.tolist()]
+    if any(image.shape != (32, 32, 3) for image in images):
+        raise ValueError(f"The images in {folder} must all be 32×32.")
+    return torch.tensor(np.stack(images)).permute(0, 3, 1, 2), y[rows]
+
+
+@lru_cache(maxsize=3)
+def read(dataset: str, per_class: int | None, folder: Path) -> Data:
+    official = any((folder / name).exists() for name in ("cifar-10-batches-py", "cifar-10-python.tar.gz"))
+    if dataset == "digits":
+        source, parts = "digits", read_digits()
+    elif dataset == "mnist":
+        source, parts = "mnist", read_mnist(folder)
+    elif official or not (folder / "cifar10").is_dir():
+        source, parts = "cifar10-official", read_cifar10(folder)
+    else:
+        source = "cifar10-image-folders"
+        parts = [read_image_folder(folder / "cifar10" / part, per_class) for part in ("train", "test")]
+    digest, scaled = hashlib.sha256(), []
+    for x, y in parts:
+        keep = first_of_each_class(y, per_class)
+        x, y = x[keep], y[keep].long()
+        digest.update(x.numpy().tobytes() + y.numpy().tobytes())
+        scaled.append((x.float().div_(16 if dataset == "digits" else 255), y))
+    return Data(scaled[0], scaled[1], f"{source}:{digest.hexdigest()[:12]}")
+
+
+def load_data(preset: Preset) -> Data:
+    """Pixels between 0 and 1, flat for the dense networks. It never downloads."""
+    return read(preset.dataset, preset.per_class, data_folder())

@@ -1,0 +1,107 @@
+"""Fetch MNIST and CIFAR-10 ahead of time, with a progress bar, a time-out and a checksum."""
+
+import hashlib
+import http.client
+import os
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_cache_path
+from tqdm import tqdm
+
+TIMEOUT = 30.0  # seconds of silence
+MNIST_FILES = {  # unpacked, in MNIST/raw
+    "train-images-idx3-ubyte": "6bbc9ace898e44ae57da46a324031adb",
+    "train-labels-idx1-ubyte": "a25bea736e30d166cdddb491f175f624",
+    "t10k-images-idx3-ubyte": "2646ac647ad5339dbf082846283269ea",
+    "t10k-labels-idx1-ubyte": "27ae3e4e09519cfbb04c329615203637",
+}
+
+
+@dataclass(frozen=True)
+class Archive:
+    urls: tuple[str, ...]
+    md5: str
+    path: Path
+    contents: dict[Path, str]  # the checksum of each unpacked file
+
+
+def data_folder() -> Path:
+    return Path(os.environ.get("EWC_NB_DATA") or user_cache_path("ewc-nb")).expanduser()
+
+
+def archives(dataset: str) -> list[Archive]:
+    """Where torchvision gets the data and keeps it. Its own downloader has no time-out."""
+    from torchvision.datasets import CIFAR10, MNIST
+
+    if dataset == "mnist":
+        raw = data_folder() / "MNIST" / "raw"
+        return [
+            Archive(
+                tuple(m + name for m in MNIST.mirrors),
+                md5,
+                raw / name,
+                {raw / name[:-3]: MNIST_FILES[name[:-3]]},
+            )
+            for name, md5 in MNIST.resources
+        ]
+    files = [*CIFAR10.train_list, *CIFAR10.test_list, (CIFAR10.meta["filename"], CIFAR10.meta["md5"])]
+    contents = {data_folder() / CIFAR10.base_folder / name: md5 for name, md5 in files}
+    return [Archive((CIFAR10.url,), CIFAR10.tgz_md5, data_folder() / CIFAR10.filename, contents)]
+
+
+def intact(path: Path, md5: str) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() == md5
+
+
+def unpacked(archive: Archive) -> bool:
+    """Whether the files are there and right, after unpacking an archive that someone put in place."""
+    from torchvision.datasets.utils import extract_archive
+
+    if all(intact(path, md5) for path, md5 in archive.contents.items()):
+        return True
+    if not intact(archive.path, archive.md5):
+        return False
+    extract_archive(archive.path)
+    return all(intact(path, md5) for path, md5 in archive.contents.items())
+
+
+def fetch(url: str, archive: Archive) -> None:
+    part = archive.path.with_name(archive.path.name + ".part")
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT) as response, part.open("wb") as file:
+            size = response.length
+            with tqdm(desc=archive.path.name, total=size, unit="B", unit_scale=True) as bar:
+                while block := response.read1(2**16):
+                    bar.update(file.write(block))
+        if size and part.stat().st_size < size:
+            raise OSError(f"it ended after {part.stat().st_size} of {size} bytes")
+        if not intact(part, archive.md5):
+            raise OSError("its checksum is wrong")
+        part.replace(archive.path)
+    finally:
+        part.unlink(missing_ok=True)
+
+
+def download(dataset: str) -> None:
+    """Get what is missing or damaged, and verify the rest."""
+    for archive in archives(dataset):
+        if unpacked(archive):
+            continue
+        archive.path.parent.mkdir(parents=True, exist_ok=True)
+        causes = []
+        for url in archive.urls:
+            try:
+                fetch(url, archive)
+                break
+            except (OSError, http.client.HTTPException) as error:
+                causes.append(f"{url}: {error}")
+        if not unpacked(archive):
+            raise OSError(
+                f"Could not download {archive.path.name} ({'; '.join(causes)}).\n"
+                f"Get that file another way (MD5 {archive.md5}), put it at {archive.path}, and try again."
+            )

@@ -1,0 +1,61 @@
+"""The named experiments. Each learns five tasks of two classes, one after the other."""
+
+from dataclasses import dataclass
+
+from ewc_nb.fisher import Batched, Empirical, Estimator, Exact, Sample
+
+TASKS = 5
+CLASSES = 10
+PAPER_LAMBDAS = tuple(10.0**k for k in range(14))
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    about: str
+    dataset: str
+    network: str
+    steps: int  # for each task
+    batch: int
+    lr: float = 0.001
+    n: int = 500  # for EXACT (n)
+    b: int = 128  # for BATCHED
+    per_class: int | None = None  # training and test images of each class; None for all
+    lambdas: tuple[float, ...] = PAPER_LAMBDAS
+    needs_gpu: bool = False
+
+    @property
+    def estimators(self) -> tuple[Estimator, ...]:
+        """The paper's five."""
+        return Exact(), Exact(self.n), Sample(), Empirical(), Batched(self.b)
+
+    @property
+    def settings(self) -> str:
+        """What must be equal, beside the data, for two runs to be comparable."""
+        return f"{self.network} steps={self.steps} batch={self.batch} lr={self.lr:g}"
+
+
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        Preset("digits", "8×8 digits, scaled down", "digits", "mlp-64-64-64-10", 200, 32, 0.003, n=12, b=32),
+        Preset("mnist", "Split MNIST, the paper's protocol", "mnist", "mlp-784-400-400-10", 2000, 128),
+        Preset(
+            "cifar10",
+            "Split CIFAR-10, the paper's protocol",
+            "cifar10",
+            "resnet18-20",
+            2000,
+            256,
+            needs_gpu=True,
+        ),
+    )
+}
+
+
+def get_preset(preset: str | Preset) -> Preset:
+    if isinstance(preset, Preset):
+        return preset
+    if preset not in PRESETS:
+        raise ValueError(f"There is no preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
+    return PRESETS[preset]

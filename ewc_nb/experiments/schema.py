@@ -1,0 +1,27 @@
+"""The columns of a results file. docs/reference.md says what each means."""
+
+from ewc_nb.experiments.presets import TASKS
+
+FORMAT = 1
+NO_EWC = "NO EWC"
+
+
+def by_task(measure: str) -> list[str]:
+    return [f"{measure}_{t}" for t in range(1, TASKS + 1)]
+
+
+COLUMNS = {
+    "format": "int64",
+    **dict.fromkeys(["preset", "estimator", "family"], "str"),
+    **dict.fromkeys(["n", "b"], "Int64"),
+    "normalize": "bool",
+    "lam": "float64",
+    "seed": "int64",
+    "status": "str",
+    **dict.fromkeys(
+        ["accuracy", *by_task("accuracy"), *by_task("learned"), *by_task("trace"), "seconds"], "float64"
+    ),
+    **dict.fromkeys(["settings", "data", "device", "versions"], "str"),
+}
+EXPERIMENT = ["preset", "settings", "data"]  # rows are comparable if these are equal
+RUN = ["estimator", "normalize", "lam", "seed"]  # and the same run if these are too

@@ -1,0 +1,99 @@
+"""`sweep`: train every estimator at every λ, saving as it goes."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from tqdm import tqdm
+
+from ewc_nb.experiments.choices import choose_runs
+from ewc_nb.experiments.csvfile import HEADER, from_text, to_text
+from ewc_nb.experiments.data import Data, load_data
+from ewc_nb.experiments.devices import describe_device, get_device
+from ewc_nb.experiments.presets import TASKS, Preset, get_preset
+from ewc_nb.experiments.runs import Row, Run, first_task
+from ewc_nb.experiments.saving import key_of, save, saved_rows
+from ewc_nb.experiments.workers import train_here
+
+
+def count_steps(preset: Preset, runs: Sequence[Run]) -> int:
+    return preset.steps * (len({run.seed for run in runs}) + (TASKS - 1) * len(runs))
+
+
+def time_warning(preset: Preset, data: Data, runs: Sequence[Run]) -> str:
+    """For a preset that needs a GPU and has none, the time it will take, from timing a few steps."""
+    if not preset.needs_gpu or data.train[0].device.type != "cpu":
+        return ""
+    times: list[float] = []
+    first_task(replace(preset, steps=3), data, 0, lambda steps: times.append(time.perf_counter()))
+    hours = (times[-1] - times[0]) / 2 * count_steps(preset, runs) / 3600
+    return f"On this CPU that will take about {hours:,.1f} hours. Use a GPU, or the preset cifar10-small."
+
+
+def as_saved(rows: Iterable[Row]) -> pd.DataFrame:
+    """Rounded as in a file, so that a resumed sweep returns what an unbroken one does."""
+    return from_text(HEADER + to_text(rows), "The sweep")
+
+
+def sweep(
+    preset: str | Preset = "digits",
+    *,
+    seeds: int | Iterable[int] = range(3),
+    estimators: Any = None,
+    lambdas: Any = None,
+    normalize: bool = False,
+    device: str | torch.device | None = None,
+    out: str | PathLike[str] | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Train each estimator at each λ, and once without EWC, for each seed. Returns one row a run.
+
+    estimators: estimators, their names or your own functions(model, loader). The default is the paper's five.
+    normalize: scale each task's Fisher to sum to 1.
+    device: CUDA where there is one, else the CPU, unless you name one.
+    out: a CSV file that gets each run as it ends. Runs that it already holds are not trained again.
+    """
+    preset = get_preset(preset)
+    runs = choose_runs(preset, seeds, estimators, lambdas, normalize)
+    keys = [key_of(vars(run) | {"estimator": run.name}) for run in runs]
+    device = get_device(device)
+    data = load_data(preset)
+    experiment = {"preset": preset.name, "settings": preset.settings, "data": data.fingerprint}
+    path = None if out is None else Path(out).expanduser()
+    rows: dict[tuple[Any, ...], Any] = {}
+    if path is not None:
+        rows = {key_of(row): row for row in saved_rows(path, experiment).to_dict("records")}
+    if todo := [run for run, key in zip(runs, keys, strict=True) if key not in rows]:
+        if path is not None:
+            save(path, [])  # find out now, not after the first run, if it cannot be written
+        finished = len(runs) - len(todo)
+        if progress:
+            already = f", {finished} of them already saved" if finished else ""
+            heading = f"{preset.name} on {describe_device(device)}: {len(runs)} runs{already}."
+            print(heading, time_warning(preset, data.to(device), todo), file=sys.stderr, flush=True)
+        shape = "{percentage:3.0f}%|{bar}| {desc}{elapsed} gone, {remaining} left"
+        with tqdm(
+            total=count_steps(preset, todo),
+            bar_format=shape,
+            smoothing=0,
+            disable=not progress,
+            mininterval=1,
+        ) as bar:
+
+            def keep(new: list[Row]) -> None:
+                nonlocal finished
+                if path is not None:
+                    save(path, new)
+                rows.update((key_of(row), row) for row in new)
+                finished += len(new)
+                bar.set_description_str(f"{finished}/{len(runs)} runs, ", refresh=False)
+
+            train_here(preset, data.to(device), todo, keep, bar.update, threading.Event())
+    return as_saved(rows[key] for key in keys)

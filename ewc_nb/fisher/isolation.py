@@ -1,0 +1,86 @@
+"""Leave no trace: borrow a model or the global random state, and give it back whatever happens."""
+
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+GLOBAL_RANDOM_STATE = threading.RLock()
+
+
+def derive_seed(seed: int, *purpose: object) -> int:
+    """An unrelated seed for each purpose, so that no stream of draws depends on another's length."""
+    return random.Random("/".join(map(str, (seed, *purpose)))).getrandbits(32)
+
+
+def generator_for(seed: int, *purpose: object) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(seed, *purpose))
+
+
+@contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Seed the global generators for a while. Loaders, augmentations and users' functions draw from them."""
+    with ExitStack() as stack:
+        if seed is not None:
+            seed = derive_seed(seed, "global")
+            stack.enter_context(GLOBAL_RANDOM_STATE)
+            gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+            for generator in [torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)]:
+                stack.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(seed)
+            stack.callback(random.setstate, random.getstate())
+            random.seed(seed)
+            if numpy := sys.modules.get("numpy"):
+                stack.callback(numpy.random.set_state, numpy.random.get_state())
+                numpy.random.seed(seed)
+        yield
+
+
+@contextmanager
+def differentiable(device: torch.device) -> Iterator[None]:
+    """Gradients at the model's own precision, whatever the caller has switched on."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, and afterwards every submodule's mode, attributes and buffers as they were."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and not module.track_running_stats:
+            raise ValueError(
+                f"The layer {name or type(module).__name__!r} is a BatchNorm without running statistics. It mixes "
+                "the examples of a batch even in eval mode, so an example has no gradient of its own."
+            )
+    modules = [(module, module.training, dict(vars(module))) for module in model.modules()]
+    buffers = [(module, name, b) for module in model.modules() for name, b in module._buffers.items()]
+    # An embedding with max_norm rescales its own weights as it runs.
+    changeable = [*model.buffers(), *(m.weight for m in model.modules() if getattr(m, "max_norm", None))]
+    values = [(t, t.detach().clone()) for t in changeable if isinstance(t, torch.Tensor)]
+    with ExitStack() as stack:
+        if any(p.is_cuda for p in model.parameters()):
+            # cuDNN has no backward pass for a recurrent layer in eval mode, and TF32 keeps three digits.
+            cudnn = torch.backends.cudnn
+            enabled = cudnn.enabled and not any(isinstance(m, nn.RNNBase) for m in model.modules())
+            stack.enter_context(
+                cudnn.flags(enabled=enabled, deterministic=cudnn.deterministic, allow_tf32=False)
+            )
+        try:
+            for module in model.modules():
+                module.training = False  # not eval(), which models override to merge weights or keep dropout
+            yield
+        finally:
+            for module, training, attributes in modules:
+                module.training = training
+                for added in vars(module).keys() - attributes.keys():
+                    del vars(module)[added]
+                vars(module).update(attributes)
+            for module, name, buffer in buffers:
+                module._buffers[name] = buffer
+            for tensor, value in values:
+                if tensor.shape != value.shape or not torch.equal(tensor, value):
+                    tensor.data = value

@@ -1,0 +1,204 @@
+"""Layer rules: a parameter's squared per-example gradients, from its layer's input and output gradient alone.
+
+A rule takes the arguments of its torch function. It returns each parameter with a function from δ, the gradient
+at the output (directions × examples × ...), to the squares summed over directions and examples. For arguments
+that it does not cover, it returns nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Rule = list[tuple[Tensor | None, Callable[[Tensor], Tensor]]]
+
+
+def squares(g: Tensor) -> Tensor:
+    return g.square().sum((0, 1))
+
+
+def over_positions(delta: Tensor, shape: Sequence[int]) -> Tensor:
+    """Sum what lies between the examples and the trailing shape."""
+    delta = delta.reshape(*delta.shape[:2], -1, *shape)
+    return delta[:, :, 0] if delta.shape[2] == 1 else delta.sum(2)
+
+
+def over_pixels(delta: Tensor) -> Tensor:
+    """Sum what follows the channels."""
+    return delta.sum(tuple(range(3, delta.ndim))) if delta.ndim > 3 else delta
+
+
+def shared_weight(delta: Tensor, patches: Tensor) -> Tensor:
+    """Σ (δ · patches)² for a weight that every position uses, a few examples at a time.
+
+    delta: directions × examples × groups × outputs × positions. patches: examples × groups × (positions and
+    inputs in any number of axes), a view that is only copied piece by piece, so that the pieces stay in the cache.
+    """
+    _, examples, groups, outputs, positions = delta.shape
+    inputs = patches[0, 0].numel() // positions
+    budget = 2**19 if delta.device.type == "cpu" else 2**26
+    step = min(examples, max(1, budget // (groups * inputs * max(outputs, positions))))
+    total = delta.new_zeros(step * groups, outputs, inputs)
+    g = torch.empty_like(total)
+    for start in range(0, examples, step):
+        a = patches[start : start + step].reshape(-1, positions, inputs)
+        g_now, total_now = g[: len(a)], total[: len(a)]
+        for d in delta[:, start : start + step]:
+            torch.bmm(d.flatten(0, 1), a, out=g_now)
+            total_now.addcmul_(g_now, g_now)
+    return total.view(step, groups * outputs, inputs).sum(0)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Rule:
+    if input.ndim < 2 or weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return []
+
+    def of_weight(delta: Tensor) -> Tensor:
+        a = input.to(delta.dtype).reshape(len(input), -1, weight.shape[1])
+        delta = delta.reshape(*delta.shape[:2], -1, len(weight))
+        if a.shape[1] > 1:
+            return shared_weight(delta[:, :, None].mT, a[:, None])
+        # An example's gradient is the outer product δaᵀ, so its square is (δ²)(a²)ᵀ.
+        squared = delta[0, :, 0].square()
+        for d in delta[1:, :, 0]:
+            squared.addcmul_(d, d)
+        return squared.T @ a[:, 0].square()
+
+    return [(weight, of_weight), (bias, lambda delta: squares(over_positions(delta, weight.shape[:1])))]
+
+
+def convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Rule:
+    if input.ndim != weight.ndim:
+        return []
+    kernel = weight.shape[2:]
+
+    def by_axis(value: Any) -> list[int]:
+        values = list(value) if isinstance(value, Sequence) else [value]
+        return values * (len(kernel) // len(values))
+
+    def of_weight(delta: Tensor) -> Tensor:
+        spans = [d * (k - 1) + 1 for d, k in zip(by_axis(dilation), kernel, strict=True)]
+        if padding == "same":
+            pads = [((span - 1) // 2, span // 2) for span in spans]
+        else:
+            pads = [(p, p) for p in by_axis(0 if padding == "valid" else padding)]
+        # With the channels last, a patch is a few long runs of memory, and cheap to copy.
+        a = input.to(delta.dtype).movedim(1, -1)
+        a = F.pad(a, [0, 0, *(p for pair in reversed(pads) for p in pair)]).contiguous()
+        for axis, (span, s, d) in enumerate(zip(spans, by_axis(stride), by_axis(dilation), strict=True), 1):
+            a = a.unfold(axis, span, s)[..., ::d]
+        patches = a.movedim(len(kernel) + 1, -1).unflatten(-1, (groups, -1)).movedim(-2, 1)
+        total = shared_weight(delta.flatten(3).unflatten(2, (groups, -1)), patches)
+        return total.view(len(weight), *kernel, -1).movedim(-1, 1)
+
+    return [(weight, of_weight), (bias, lambda delta: squares(over_pixels(delta)))]
+
+
+def scale_and_shift(
+    weight: Tensor | None,
+    bias: Tensor | None,
+    normalized: Callable[[torch.dtype], Tensor],
+    reduce: Callable[[Tensor], Tensor],
+) -> Rule:
+    """Every normalisation layer ends in weight · normalized + bias."""
+    return [
+        (weight, lambda delta: squares(reduce(delta * normalized(delta.dtype)))),
+        (bias, lambda delta: squares(reduce(delta))),
+    ]
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Rule:
+    if training or running_mean is None or running_var is None:
+        return []
+
+    def normalized(dtype: torch.dtype) -> Tensor:
+        return F.batch_norm(input.to(dtype), running_mean.to(dtype), running_var.to(dtype), eps=eps)
+
+    return scale_and_shift(weight, bias, normalized, over_pixels)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Rule:
+    return scale_and_shift(
+        weight, bias, lambda dtype: F.group_norm(input.to(dtype), num_groups, eps=eps), over_pixels
+    )
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Rule:
+    if input.ndim <= len(normalized_shape):
+        return []
+    return scale_and_shift(
+        weight,
+        bias,
+        lambda dtype: F.layer_norm(input.to(dtype), normalized_shape, eps=eps),
+        lambda delta: over_positions(delta, normalized_shape),
+    )
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Rule:
+    if input.ndim < 1 or max_norm is not None or scale_grad_by_freq:
+        return []
+
+    def of_weight(delta: Tensor) -> Tensor:
+        # A token that occurs twice in one example has one gradient: add before squaring.
+        example = torch.arange(len(input), device=input.device)[:, None]
+        keys = example * len(weight) + input.reshape(len(input), -1)
+        pairs, pair_of = keys.flatten().unique(return_inverse=True)
+        g = delta.new_zeros(len(delta), len(pairs), weight.shape[1])
+        g.index_add_(1, pair_of, delta.reshape(len(delta), -1, weight.shape[1]))
+        total = delta.new_zeros(weight.shape).index_add_(0, pairs % len(weight), g.square().sum(0))
+        if padding_idx is not None:
+            total[padding_idx] = 0
+        return total
+
+    return [(weight, of_weight)]
+
+
+RULES: dict[Callable[..., Any], Callable[..., Rule]] = {
+    F.linear: linear,
+    F.conv1d: convolution,
+    F.conv2d: convolution,
+    F.conv3d: convolution,
+    F.batch_norm: batch_norm,
+    F.group_norm: group_norm,
+    F.layer_norm: layer_norm,
+    F.embedding: embedding,
+}
