@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ewc_nb.auditing import audit, convert_lambda
 from ewc_nb.ewc import EWC
 from ewc_nb.fisher import Batched, Empirical, Exact, Sample, fisher_diagonal
 
@@ -11,7 +12,18 @@ if TYPE_CHECKING:
     from ewc_nb.experiments.sweeps import sweep
 
 __version__ = "0.1.0"
-__all__ = ["EWC", "Batched", "Empirical", "Exact", "Sample", "fisher_diagonal", "load_results", "sweep"]
+__all__ = [
+    "EWC",
+    "Batched",
+    "Empirical",
+    "Exact",
+    "Sample",
+    "audit",
+    "convert_lambda",
+    "fisher_diagonal",
+    "load_results",
+    "sweep",
+]
 
 # These bring in pandas, which someone who only wants the Fisher should not wait for.
 _LAZY = {"load_results": "ewc_nb.experiments.results", "sweep": "ewc_nb.experiments.sweeps"}

@@ -1,50 +1,159 @@
-"""The `ewc-nb` command."""
+"""The `ewc-nb` command. Each subcommand imports what it needs, so that none waits for another's libraries."""
 
 import argparse
+import os
 import re
+import subprocess
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from ewc_nb import __version__
+from ewc_nb.experiments.presets import PRESETS
+from ewc_nb.fisher.estimators import check_count
 
 
 def split(values: Sequence[str] | None) -> list[str] | None:
     """Lists come with spaces or with commas. A comma inside brackets belongs to a name."""
-    return (
-        values
-        and [part for value in values for part in re.split(r",(?![^(]*\))", value) if part.strip()]
-        or None
-    )
+    if values is None:
+        return None
+    return [part for value in values for part in re.split(r",(?![^(]*\))", value) if part.strip()]
 
 
 def run_sweep(args: argparse.Namespace) -> None:
+    from ewc_nb.experiments.summary import best
     from ewc_nb.experiments.sweeps import sweep
 
-    sweep(
+    runs = sweep(
         args.preset,
-        seeds=range(args.first_seed, args.first_seed + args.seeds),
+        seeds=range(args.first_seed, args.first_seed + check_count("--seeds", args.seeds)),
         estimators=split(args.estimators),
         lambdas=split(args.lambdas),
         normalize=args.normalize,
         device=args.device,
         out=args.out,
+        scheduler=args.scheduler,
     )
+    diverged = int((runs.status != "ok").sum())
+    if diverged < len(runs):
+        table = best(runs).rename(columns={"lam": "best lambda", "percent": "accuracy (%)"}).rename_axis(None)
+        print(
+            table.to_string(
+                formatters={"best lambda": "{:g}".format}, float_format="{:.2f}".format, na_rep=""
+            )
+        )
+    print(f"{len(runs)} runs are in {args.out}." + f" {diverged} of them diverged." * bool(diverged))
+
+
+def run_download(args: argparse.Namespace) -> None:
+    from ewc_nb.experiments.download import DATASETS, data_folder, download
+
+    if unknown := set(args.datasets) - set(DATASETS):
+        raise ValueError(f"There is no data set {unknown.pop()!r}. Choose from: {', '.join(DATASETS)}.")
+    failures = []
+    for dataset in args.datasets or DATASETS:
+        try:
+            download(dataset)
+            print(f"{dataset} is verified, in {data_folder()}.")
+        except OSError as error:  # one slow host should not cost the other data set
+            failures.append(str(error))
+    if failures:
+        raise OSError("\n".join(failures))
+
+
+def run_handout(args: argparse.Namespace) -> None:
+    from ewc_nb.teaching.handout import write_handout
+
+    written, kept = write_handout(args.folder, solutions=args.solutions, html=args.html, source=args.source)
+    print(f"Wrote {len(written)} files to {args.folder}.")
+    for path in kept:
+        print(f"Kept {path}, which was edited or is not ours. Move it away to get a new copy.")
+
+
+def run_lab(args: argparse.Namespace) -> None:
+    from ewc_nb.teaching.handout import INSTALLED, LESSONS, copy_lessons
+
+    if find_spec("jupyterlab") is None:
+        raise ValueError("JupyterLab is not installed here. Run: pip install jupyterlab")
+    folder = args.folder or (Path("ewc-nb-lessons") if INSTALLED else LESSONS)
+    copy_lessons(folder)
+    print(f"Opening the lessons in {folder}.", flush=True)
+    first = "--LabApp.default_url=/lab/tree/05_lambda_sweep.ipynb"
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}", first, *args.jupyter]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in a container
+        command.append("--allow-root")
+    if os.name == "posix":
+        os.execv(sys.executable, command)  # so that Ctrl-C reaches Jupyter alone
+    raise SystemExit(subprocess.call(command))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ewc-nb", description="Lessons and sweeps on the Fisher Information in EWC."
+    )
+    parser.add_argument("--version", action="version", version=f"ewc-nb {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    lab = commands.add_parser(
+        "lab", help="open the lessons in JupyterLab", epilog="Other options go to JupyterLab."
+    )
+    lab.add_argument(
+        "folder", nargs="?", type=Path, metavar="DIR", help="copy the lessons that it lacks here first"
+    )
+    lab.set_defaults(run=run_lab)
+
+    sweep = commands.add_parser("sweep", help="train each estimator at each lambda; the same command resumes")
+    sweep.add_argument(
+        "--preset", default="digits", metavar="NAME", help=f"{', '.join(PRESETS)} (default: digits)"
+    )
+    sweep.add_argument("--seeds", type=int, default=3, metavar="N", help="how many (default: 3)")
+    sweep.add_argument("--first-seed", type=int, default=0, metavar="K", help="default: 0")
+    sweep.add_argument("--out", required=True, metavar="F.csv", help="gets each run as it ends")
+    sweep.add_argument(
+        "--estimators",
+        nargs="+",
+        metavar="NAME",
+        help="exact, exact-n, sample, empirical, batched (the default five); batched-sum, uniform, shuffled; "
+        "or with a size, as in 'exact(n=100)'",
+    )
+    sweep.add_argument(
+        "--lambdas", nargs="+", metavar="X", help="default: 1, 10, ... 1e13 (cifar10-small starts at 0.01)"
+    )
+    sweep.add_argument("--normalize", action="store_true", help="scale each Fisher to sum to 1")
+    sweep.add_argument("--device", help="cpu, cuda, cuda:1 or mps (default: cuda where there is one)")
+    sweep.add_argument("--scheduler", metavar="ADDRESS", help="train on this Dask cluster")
+    sweep.set_defaults(run=run_sweep)
+    # argparse would take -1e3 for an option, and hide the real complaint.
+    sweep._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)")
+
+    handout = commands.add_parser("handout", help="write student copies of the lessons")
+    handout.add_argument("folder", type=Path, metavar="DIR")
+    handout.add_argument("--solutions", action="store_true", help="keep the solutions")
+    handout.add_argument("--html", action="store_true", help="write pages that need no kernel and no network")
+    handout.add_argument(
+        "--source", metavar="URL", help="where the notebooks install ewc-nb from, as on Colab"
+    )
+    handout.set_defaults(run=run_handout)
+
+    download = commands.add_parser("download", help="fetch and verify the data sets ahead of class")
+    download.add_argument("datasets", nargs="*", metavar="NAME", help="mnist or cifar10 (default: both)")
+    download.set_defaults(run=run_download)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="ewc-nb")
-    sweep = parser.add_subparsers(required=True).add_parser("sweep")
-    sweep.set_defaults(run=run_sweep)
-    sweep.add_argument("--preset", default="digits")
-    sweep.add_argument("--seeds", type=int, default=3)
-    sweep.add_argument("--first-seed", type=int, default=0)
-    sweep.add_argument("--estimators", nargs="+")
-    sweep.add_argument("--lambdas", nargs="+")
-    sweep.add_argument("--normalize", action="store_true")
-    sweep.add_argument("--device")
-    sweep.add_argument("--out", required=True)
-    args = parser.parse_args(argv)
+    parser = make_parser()
+    args, args_left = parser.parse_known_args(argv)
+    if args_left and args.run is not run_lab:
+        parser.error(f"unrecognized arguments: {' '.join(args_left)}")
+    args.jupyter = args_left
     try:
         args.run(args)
     except (ValueError, OSError) as error:
         print(f"ewc-nb: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("\newc-nb: Stopped. What was finished is saved, and the same command goes on.", file=sys.stderr)
+        return 130
     return 0

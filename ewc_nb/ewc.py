@@ -8,14 +8,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ewc_nb.fisher import Batched, Empirical, Estimator, Exact, Fisher, Recipe, Sample, fisher_diagonal, trace
+from ewc_nb.fisher import Batched, Empirical, Estimator, Exact, Fisher, Recipe, Sample, trace
 from ewc_nb.fisher.classifier import Forward
+from ewc_nb.fisher.diagonal import fisher_and_count
 from ewc_nb.fisher.estimators import check_count, check_recipe, name_of
 from ewc_nb.fisher.isolation import derive_seed
 
 STATE_FORMAT = 1
 SETTINGS = ("lam", "combine", "gamma", "normalize", "seed")
 FAMILIES = {kind.family: kind for kind in (Exact, Sample, Empirical, Batched)}
+LABELS = {
+    "EXACT": "every class weighted by its predicted probability",
+    "SAMPLE": "one label drawn from the model's prediction",
+    "EMPIRICAL": "the true labels",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,25 @@ def corner(name: str, new: Tensor, old: Tensor) -> Tensor:
     return new[tuple(slice(size) for size in old.shape)]
 
 
+def method(estimator: Recipe, counts: list[int | None]) -> str:
+    if not isinstance(estimator, Estimator):
+        return (
+            f"by our own function {name_of(estimator)}, which decides the labels, examples, batches and mode"
+        )
+    n, known = getattr(estimator, "n", None), sorted({count for count in counts if count})
+    number = " to ".join(f"{count:,}" for count in dict.fromkeys(known[:1] + known[-1:]))
+    if n is None or (known and known[-1] < n):
+        examples = " ".join(f"all {number} examples".split())
+    else:
+        examples = f"{number or format(n, ',')} examples drawn without replacement"
+    if isinstance(estimator, Batched):
+        batches = f"{'shuffled' if estimator.shuffle else 'consecutive'} batches of {estimator.b}"
+        how = f"the squared {estimator.reduction} gradient of {batches}, with the true labels"
+    else:
+        how = f"per-example squared gradients, with {LABELS[estimator.family]}"
+    return f"in eval mode on {examples} as {estimator.family} ({how})"
+
+
 class EWC:
     """Call `consolidate` after each task, and add `penalty()` to the loss of the next ones.
 
@@ -83,15 +108,14 @@ class EWC:
         self.seed = None if seed is None else check_count("seed", seed, least=0)
         self.anchors: list[Anchor] = []
         self.traces: list[float] = []  # each task's, before normalising
+        self.counts: list[int | None] = []  # the examples that each task's Fisher used
 
     def consolidate(
         self, data: Any, *, classes: Iterable[int] | Tensor | None = None, forward: Forward | None = None
     ) -> None:
         """Anchor the weights as they are now, with the Fisher on this task's data (see `fisher_diagonal`)."""
         seed = None if self.seed is None else derive_seed(self.seed, "task", len(self.traces))
-        fisher = fisher_diagonal(
-            self.model, data, self.estimator, classes=classes, forward=forward, seed=seed
-        )
+        fisher, count = fisher_and_count(self.model, data, self.estimator, classes, forward, seed)
         size = trace(fisher)
         if self.normalize:
             fisher = normalized(fisher)
@@ -106,6 +130,7 @@ class EWC:
             theta = {name: self.parameter(name).detach().clone() for name in fisher}
             fisher = {name: f.clone() if f.is_inference() else f for name, f in fisher.items()}
         self.anchors, self.traces = [*kept, Anchor(fisher, theta)], [*self.traces, size]
+        self.counts = [*self.counts, count]
 
     def penalty(self) -> Tensor:
         """λ/2 · Σ F (θ − θ*)², summed over the anchors. Zero before the first task is consolidated."""
@@ -118,6 +143,21 @@ class EWC:
                     anchor.theta[name] = anchor.theta[name].to(theta.device)
                 total = total + (f * (theta.to(f.dtype) - anchor.theta[name]).square()).sum()
         return check_lambda(self.lam) / 2 * total
+
+    def describe(self) -> str:
+        """One sentence for a methods section."""
+        if self.combine == "online":
+            tasks = f"online EWC (one anchor, the latest, and F ← γF + F_new with γ = {self.gamma:g})"
+        else:
+            tasks = "EWC with a separate anchor and penalty for each task"
+        scale = "scaled to sum to 1" if self.normalize else "not normalised"
+        return (
+            f"We used {tasks}, with the penalty λ/2 · Σ F (θ − θ*)² and λ = {self.lam:g}; each task's diagonal "
+            f"Fisher was computed {method(self.estimator, self.counts)}, and was {scale}."
+        )
+
+    def __str__(self) -> str:
+        return self.describe()
 
     def parameter(self, name: str) -> Tensor:
         try:
@@ -138,6 +178,7 @@ class EWC:
             "estimator": estimator,
             "anchors": [{"fisher": dict(a.fisher), "theta": dict(a.theta)} for a in self.anchors],
             "traces": list(self.traces),
+            "counts": list(self.counts),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -146,7 +187,7 @@ class EWC:
             raise ValueError("This is not the state of an EWC object. Pass what ewc.state_dict() returned.")
         if state["format"] != STATE_FORMAT:
             raise ValueError(f"This EWC state has format {state['format']}. Upgrade ewc-nb to open it.")
-        if missing := {*SETTINGS, "estimator", "anchors", "traces"} - state.keys():
+        if missing := {*SETTINGS, "estimator", "anchors", "traces", "counts"} - state.keys():
             raise ValueError(f"This EWC state is incomplete: it lacks {', '.join(sorted(missing))}.")
         saved = dict(state["estimator"])
         if "function" in saved and not callable(self.estimator):
@@ -164,5 +205,5 @@ class EWC:
                 for part in (anchor["fisher"], anchor["theta"])
             )
             loaded.anchors.append(Anchor(fisher, theta))
-        loaded.traces = list(state["traces"])
+        loaded.traces, loaded.counts = list(state["traces"]), list(state["counts"])
         vars(self).update(vars(loaded))

@@ -10,6 +10,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 from tqdm import tqdm
 
+DATASETS = ("mnist", "cifar10")
 TIMEOUT = 30.0  # seconds of silence
 MNIST_FILES = {  # unpacked, in MNIST/raw
     "train-images-idx3-ubyte": "6bbc9ace898e44ae57da46a324031adb",

@@ -21,6 +21,14 @@ def conv_bn(inputs: int, outputs: int, kernel: int, stride: int, bias: bool = Fa
     )
 
 
+def cnn(*sizes: int) -> nn.Sequential:
+    """Stride-2 convolutions with BatchNorm on 32×32 images. The last size is a hidden linear layer's."""
+    *channels, hidden = sizes
+    layers = [layer for a, b in pairwise([3, *channels]) for layer in (conv_bn(a, b, 3, 2), nn.ReLU())]
+    features = channels[-1] * (32 >> len(channels)) ** 2
+    return nn.Sequential(*layers, nn.Flatten(), *mlp(features, hidden, CLASSES))
+
+
 class Block(nn.Module):
     """ResNet's basic block, without the ReLU that follows it."""
 
@@ -63,4 +71,4 @@ def make_model(preset: Preset, seed: int) -> nn.Sequential:
     return model
 
 
-NETWORKS: dict[str, Callable[..., nn.Sequential]] = {"mlp": mlp, "resnet18": resnet18}
+NETWORKS: dict[str, Callable[..., nn.Sequential]] = {"mlp": mlp, "cnn": cnn, "resnet18": resnet18}

@@ -49,6 +49,20 @@ PRESETS = {
             256,
             needs_gpu=True,
         ),
+        # Narrow, and with a large step, so that it forgets as much as the ResNet does.
+        Preset(
+            "cifar10-small",
+            "Split CIFAR-10, scaled down",
+            "cifar10",
+            "cnn-8-16-16-32",
+            150,
+            32,
+            0.01,
+            n=40,
+            b=32,
+            per_class=512,
+            lambdas=(0.01, 0.1, *PAPER_LAMBDAS),
+        ),
     )
 }
 

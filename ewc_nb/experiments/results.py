@@ -29,6 +29,12 @@ def select(runs: pd.DataFrame, normalize: bool | None, controls: bool | None) ->
     return runs
 
 
+def whole_seeds(runs: pd.DataFrame) -> pd.DataFrame:
+    """Seeds differ widely, so one that has only some of its runs would put steps into the mean curves."""
+    sizes = runs.groupby("seed").seed.transform("size")
+    return runs[sizes == sizes.max()]
+
+
 def read_folder(folder: Path) -> list[pd.DataFrame]:
     found = []
     for path in sorted(folder.rglob("*")):
@@ -78,7 +84,9 @@ def load_results(
                 raise ValueError(
                     f"No {source} sweep is stored. Run `ewc-nb sweep --preset {source} --out FILE.csv`."
                 )
-            frames.append(select(read_file(STORED / f"{source}.csv"), bool(normalize), bool(controls)))
+            frames.append(
+                whole_seeds(select(read_file(STORED / f"{source}.csv"), bool(normalize), bool(controls)))
+            )
             continue
         path = Path(source).expanduser()
         if not path.exists():

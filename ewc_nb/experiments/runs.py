@@ -17,7 +17,7 @@ from ewc_nb.experiments.data import Data, Task, split_tasks
 from ewc_nb.experiments.devices import describe_device
 from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.presets import TASKS, Preset
-from ewc_nb.experiments.schema import FORMAT, NO_EWC, by_task
+from ewc_nb.experiments.schema import FORMAT, NO_EWC, by_task, key_of
 from ewc_nb.experiments.stack import Stack, load_run, stack_of, stiffen, train_stack
 from ewc_nb.experiments.training import accuracy, batches
 from ewc_nb.fisher import Estimator, Exact, Fisher, Recipe, fisher_diagonal, trace
@@ -42,6 +42,10 @@ class Run:
     @property
     def name(self) -> str:
         return NO_EWC if self.estimator is None else name_of(self.estimator)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return key_of(vars(self) | {"estimator": self.name})
 
 
 def model_for(preset: Preset, data: Data, seed: int) -> nn.Module:
@@ -68,7 +72,7 @@ def task_fisher(preset: Preset, model: nn.Module, task: Task, t: int, run: Run, 
     estimator = run.estimator if isinstance(run.estimator, Estimator) else Exact()
     with torch.enable_grad():
         plan = plan_rules(classifier, x)
-        fisher = estimate(
+        fisher, _ = estimate(
             classifier, from_tensors(x, y), estimator, generator, plan, lambda examples: tick(0)
         )
     return (

@@ -10,12 +10,7 @@ import pandas as pd
 from filelock import FileLock
 
 from ewc_nb.experiments.csvfile import HEADER, MAX_BYTES, read_file, to_frame, to_text
-from ewc_nb.experiments.schema import EXPERIMENT, RUN
-
-
-def key_of(row: Mapping[Any, Any]) -> tuple[Any, ...]:
-    """What makes two rows of one experiment the same run."""
-    return tuple(float(f"{row[c]:.12g}") if c == "lam" else row[c] for c in RUN)
+from ewc_nb.experiments.schema import EXPERIMENT, RUN, key_of
 
 
 def saved_rows(path: Path, experiment: Mapping[str, str]) -> pd.DataFrame:

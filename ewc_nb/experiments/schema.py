@@ -1,5 +1,8 @@
 """The columns of a results file. docs/reference.md says what each means."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from ewc_nb.experiments.presets import TASKS
 
 FORMAT = 1
@@ -25,3 +28,8 @@ COLUMNS = {
 }
 EXPERIMENT = ["preset", "settings", "data"]  # rows are comparable if these are equal
 RUN = ["estimator", "normalize", "lam", "seed"]  # and the same run if these are too
+
+
+def key_of(row: Mapping[Any, Any]) -> tuple[Any, ...]:
+    """What makes two rows of one experiment the same run."""
+    return tuple(float(f"{row[c]:.12g}") if c == "lam" else row[c] for c in RUN)

@@ -25,6 +25,9 @@ class Stack:
     steps: Weights
     stiffness: Weights = field(default_factory=dict)  # λ · F, summed over the tasks so far
 
+    def to(self, device: torch.device | str) -> Self:
+        return type(self)(*({name: t.to(device) for name, t in part.items()} for part in vars(self).values()))
+
     def repeated(self, runs: int) -> Self:
         """Copies of a one-run stack, with no penalty yet."""
         theta, buffers, mean, variance = (
@@ -73,25 +76,24 @@ def train_stack(
 ) -> None:
     """One task, anchored at the weights it starts from. No step reads a value back, so a GPU never waits."""
     model.train()
-    if is_mlp(model):
-        backprop = mlp_backprop(stack.theta, task.data)
-    else:
-        backprop = autograd_backprop(model, stack.theta, stack.buffers, task.data)
+    x, y = task.data.train
+    backprop = (
+        mlp_backprop(stack.theta) if is_mlp(model) else autograd_backprop(model, stack.theta, stack.buffers)
+    )
     theta, mean, variance, steps, stiffness = (
         list(part.values())
         for part in (stack.theta, stack.mean, stack.variance, stack.steps, stack.stiffness)
     )
     anchor = [t.clone() for t in theta]
     mask = torch.tensor([0 if c in task.classes else -torch.inf for c in range(CLASSES)]).to(theta[0])
-    g = [torch.zeros_like(t) for t in theta]
-    # A step is bound by the cache: so g is reused, and batches are fetched in blocks, not between steps.
-    for batch in (b for block in rows.split(50) for b in [backprop.fetch(r) for r in block]):
+    g = [torch.zeros_like(t) for t in theta]  # reused, since a step is bound by the cache
+    for batch in rows:
         if stiffness:
             for out, now, then, k in zip(g, theta, anchor, stiffness, strict=True):
                 torch.sub(now, then, out=out).mul_(k)  # the gradient of λ/2 · F (θ − θ*)²
         else:
             torch._foreach_zero_(g)
-        backprop.add(batch, mask, g)
+        backprop(x.index_select(0, batch), y.index_select(0, batch), mask, g)
         adam(
             theta, g, mean, variance, [], steps,
             fused=True, lr=lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False,

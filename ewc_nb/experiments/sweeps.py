@@ -4,7 +4,9 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,14 @@ import torch
 from tqdm import tqdm
 
 from ewc_nb.experiments.choices import choose_runs
+from ewc_nb.experiments.cluster import connect, survey, train_there
 from ewc_nb.experiments.csvfile import HEADER, from_text, to_text
 from ewc_nb.experiments.data import Data, load_data
 from ewc_nb.experiments.devices import describe_device, get_device
 from ewc_nb.experiments.presets import TASKS, Preset, get_preset
 from ewc_nb.experiments.runs import Row, Run, first_task
-from ewc_nb.experiments.saving import key_of, save, saved_rows
+from ewc_nb.experiments.saving import save, saved_rows
+from ewc_nb.experiments.schema import key_of
 from ewc_nb.experiments.workers import train_here
 
 
@@ -51,6 +55,7 @@ def sweep(
     normalize: bool = False,
     device: str | torch.device | None = None,
     out: str | PathLike[str] | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Train each estimator at each λ, and once without EWC, for each seed. Returns one row a run.
@@ -59,32 +64,41 @@ def sweep(
     normalize: scale each task's Fisher to sum to 1.
     device: CUDA where there is one, else the CPU, unless you name one.
     out: a CSV file that gets each run as it ends. Runs that it already holds are not trained again.
+    scheduler: the address of a Dask cluster to train on.
     """
     preset = get_preset(preset)
     runs = choose_runs(preset, seeds, estimators, lambdas, normalize)
-    keys = [key_of(vars(run) | {"estimator": run.name}) for run in runs]
-    device = get_device(device)
-    data = load_data(preset)
-    experiment = {"preset": preset.name, "settings": preset.settings, "data": data.fingerprint}
     path = None if out is None else Path(out).expanduser()
-    rows: dict[tuple[Any, ...], Any] = {}
-    if path is not None:
-        rows = {key_of(row): row for row in saved_rows(path, experiment).to_dict("records")}
-    if todo := [run for run, key in zip(runs, keys, strict=True) if key not in rows]:
+    with nullcontext() if scheduler is None else connect(scheduler) as client:
+        if client is None:
+            device = get_device(device)
+            data = load_data(preset).to(device)
+            fingerprint, place = data.fingerprint, describe_device(device)
+            train = partial(train_here, preset, data, cancel=threading.Event())
+        else:
+            if progress and not client.nthreads():
+                print("Waiting for a worker to join the cluster.", file=sys.stderr, flush=True)
+            surveyed = client.submit(survey, preset, device, pure=False).result()
+            fingerprint, place = surveyed[0], f"the cluster's {surveyed[1]}"
+            train = partial(train_there, client, preset, device, surveyed)
+        rows: dict[tuple[Any, ...], Any] = {}
         if path is not None:
+            saved = saved_rows(
+                path, {"preset": preset.name, "settings": preset.settings, "data": fingerprint}
+            )
+            rows = {key_of(row): row for row in saved.to_dict("records")}
+        todo = [run for run in runs if run.key not in rows]
+        if path is not None and todo:
             save(path, [])  # find out now, not after the first run, if it cannot be written
         finished = len(runs) - len(todo)
         if progress:
             already = f", {finished} of them already saved" if finished else ""
-            heading = f"{preset.name} on {describe_device(device)}: {len(runs)} runs{already}."
-            print(heading, time_warning(preset, data.to(device), todo), file=sys.stderr, flush=True)
+            warning = time_warning(preset, data, todo) if client is None and todo else ""
+            print(f"{preset.name} on {place}: {len(runs)} runs{already}. {warning}".strip(), file=sys.stderr)
         shape = "{percentage:3.0f}%|{bar}| {desc}{elapsed} gone, {remaining} left"
+        hidden = not progress or not todo
         with tqdm(
-            total=count_steps(preset, todo),
-            bar_format=shape,
-            smoothing=0,
-            disable=not progress,
-            mininterval=1,
+            total=count_steps(preset, todo), bar_format=shape, smoothing=0, disable=hidden, mininterval=1
         ) as bar:
 
             def keep(new: list[Row]) -> None:
@@ -95,5 +109,6 @@ def sweep(
                 finished += len(new)
                 bar.set_description_str(f"{finished}/{len(runs)} runs, ", refresh=False)
 
-            train_here(preset, data.to(device), todo, keep, bar.update, threading.Event())
-    return as_saved(rows[key] for key in keys)
+            if todo:
+                train(todo, keep, bar.update)
+    return as_saved(rows[run.key] for run in runs)

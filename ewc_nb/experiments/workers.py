@@ -21,7 +21,7 @@ from ewc_nb.experiments.stack import Stack
 from ewc_nb.fisher.classifier import Classifier
 from ewc_nb.fisher.planning import measure
 
-CPU_STACK_PARAMETERS = 350_000  # beyond this a stack falls out of the cache, and stacking gains nothing
+CPU_STACK_PARAMETERS = 350_000  # beyond this a stack falls out of the cache, and only a pair still gains
 COPIES = 7  # of each weight: itself, two gradients, two moments, the anchor and the stiffness
 
 
@@ -35,9 +35,8 @@ def capacity(preset: Preset, data: Data) -> tuple[int, int]:
     if x.device.type != "cpu":
         return 1, fitting
     workers = min(cores(), fitting)
-    return workers, max(
-        1, min(fitting // workers, CPU_STACK_PARAMETERS // parameters if is_mlp(model) else 1)
-    )
+    useful = max(2, CPU_STACK_PARAMETERS // parameters) if is_mlp(model) else 1
+    return workers, max(1, min(fitting // workers, useful))
 
 
 def stacks_of(runs: Sequence[Run], workers: int, width: int) -> list[list[list[Run]]]:

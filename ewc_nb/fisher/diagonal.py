@@ -1,5 +1,6 @@
 """`fisher_diagonal`: stream the data through the model, and add up squared gradients."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -50,16 +51,23 @@ def fisher_diagonal(
     forward: forward(model, x) returns the logits, where model(x) does not.
     seed: None draws from torch's global generator. A number leaves that generator alone.
     """
+    return fisher_and_count(model, data, estimator, classes, forward, seed)[0]
+
+
+def fisher_and_count(
+    model: nn.Module, data: Any, estimator: Recipe, classes: Any, forward: Forward | None, seed: int | None
+) -> tuple[Fisher, int | None]:
+    """With the number of examples used, which only a user's own function keeps to itself."""
     check_recipe(estimator)
     seed = None if seed is None else check_count("seed", seed, least=0)
     classifier = Classifier(model, check_classes(classes), forward)
     with differentiable(classifier.device), seeded(seed):
         if not isinstance(estimator, Estimator):
-            return run_function(estimator, classifier, data)
+            return run_function(estimator, classifier, data), None
         examples = examples_of(data, any_order=draws_order(estimator))
         n = getattr(estimator, "n", None)
         if n and examples.count and n > examples.count:
-            warnings.warn(f"{estimator} uses all {examples.count} examples: there are no more.", stacklevel=2)
+            warnings.warn(f"{estimator} uses all {examples.count} examples: there are no more.", stacklevel=3)
         total = min(n, examples.count or 0) if n else examples.count
         shape = (
             "{desc}: {n:.0f} examples [{elapsed}]" if total is None else "{l_bar}{bar}| {elapsed}<{remaining}"
@@ -69,14 +77,14 @@ def fisher_diagonal(
         )
         with evaluating(model), bar:
             generator = None if seed is None else generator_for(seed, "fisher")
-            fisher = estimate(classifier, examples, estimator, generator, progress=bar.update)
+            fisher, count = estimate(classifier, examples, estimator, generator, progress=bar.update)
     if not any(f.any() for f in fisher.values()):
         warnings.warn(
             "The Fisher is zero everywhere, so EWC will protect nothing. Either the model is so confident that "
             "the gradients underflow, or they cancel within each batch.",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return fisher
+    return fisher, count
 
 
 def trace(fisher: Fisher) -> float:
@@ -95,7 +103,7 @@ def estimate(
     generator: torch.Generator | None,
     plan: Plan | None = None,
     progress: Progress = lambda examples: None,
-) -> Fisher:
+) -> tuple[Fisher, int]:
     """The computation alone, for a model in eval mode. It touches no global state, so threads can share it."""
     order = None
     if draws_order(estimator):
@@ -109,7 +117,7 @@ def estimate(
     if isinstance(estimator, Batched):
         for x, y in finite(examples.read(order, estimator.b)):
             add_batch(total, classifier, x, y, estimator, fitting)
-            count += 1
+            count += count_rows(x)
             progress(count_rows(x))
     else:
         # Several directions share the work on a layer's input, and so they share the memory too.
@@ -119,12 +127,13 @@ def estimate(
             together = max(1, 2 * fitting // count_rows(chunk[0]))
             add_examples(total, classifier, chunk, estimator, generator, plan, together, progress)
             count += count_rows(chunk[0])
+    terms = math.ceil(count / estimator.b) if isinstance(estimator, Batched) else count
     for name, f in total.items():
-        if not all_finite(f.div_(count)):
+        if not all_finite(f.div_(terms)):
             raise FloatingPointError(
                 f"The squared gradients of {name} are not finite, although the logits are."
             )
-    return total
+    return total, count
 
 
 def finite(chunks: Iterator[Chunk]) -> Iterator[Chunk]:

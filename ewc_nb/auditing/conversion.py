@@ -1,0 +1,54 @@
+"""Carry a λ over from one way of computing the Fisher to another."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ewc_nb.ewc import check_lambda, normalized
+from ewc_nb.fisher import Recipe, fisher_diagonal, trace
+from ewc_nb.fisher.classifier import Forward, check_classes
+from ewc_nb.fisher.estimators import name_of
+
+
+@dataclass(frozen=True)
+class Conversion:
+    lam: float  # for the target
+    trace_ratio: float  # the source's trace over the target's
+    shape_difference: float  # the share of the importance that lies on other parameters: 0 to 1
+
+    def __str__(self) -> str:
+        return (
+            f"Use λ = {self.lam:.3g}: the source's trace is {self.trace_ratio:.3g} times the target's. After that, "
+            f"{self.shape_difference:.0%} of the importance still lies on other parameters, which no λ can repair."
+        )
+
+
+def convert_lambda(
+    lam: float,
+    model: nn.Module,
+    data: Any,
+    source: Recipe,
+    target: Recipe,
+    *,
+    source_half: bool = True,
+    target_half: bool = True,
+    classes: Iterable[int] | Tensor | None = None,
+    forward: Forward | None = None,
+    seed: int | None = None,
+) -> Conversion:
+    """The λ that gives the `target` recipe the total stiffness that `lam` gives the `source`, on this trained model.
+
+    source_half, target_half: whether that side's penalty is λ/2 · Σ F (θ − θ*)², as ours is, or lacks the ½.
+    """
+    lam, classes = check_lambda(lam), check_classes(classes)
+    a, b = (
+        fisher_diagonal(model, data, r, classes=classes, forward=forward, seed=seed) for r in (source, target)
+    )
+    for recipe, fisher in ((source, a), (target, b)):
+        if not trace(fisher):
+            raise ValueError(f"{name_of(recipe)} is zero everywhere on this model, so no λ converts.")
+    ratio, halves = trace(a) / trace(b), (0.5 if source_half else 1) / (0.5 if target_half else 1)
+    a, b = normalized(a), normalized(b)
+    return Conversion(lam * ratio * halves, ratio, trace({name: (a[name] - b[name]).abs() for name in a}) / 2)

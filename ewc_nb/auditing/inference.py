@@ -1,0 +1,190 @@
+"""`audit`: from what a function returned on the probes to what it computes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ewc_nb.auditing.probe import CLASSES, LADDER, SMALL, Reading, take_readings
+from ewc_nb.auditing.report import UNKNOWN, Report
+from ewc_nb.fisher import Estimator, Recipe, fisher_diagonal
+from ewc_nb.fisher.estimators import check_recipe, name_of
+
+TOLERANCE = 2e-3
+SIGMAS = 4.5
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How one reading's examples were used. A plain mean over them would have total = 1."""
+
+    total: float  # the weights of all the examples' squares, added up
+    n: int  # examples used
+    b: int  # of them in one square
+    available: int
+    loader_b: int
+
+    @property
+    def terms(self) -> int:
+        return math.ceil(self.n / self.b)
+
+
+# What the result is multiplied by, against a plain mean, and that habit in words.
+NORMALISERS: dict[str | None, Callable[[Counts], float]] = {
+    None: lambda c: 1,
+    "divides by one less than the number of terms": lambda c: c.terms / max(c.terms - 1, 1e-9),
+    "adds the terms up without dividing": lambda c: c.terms,
+    "divides by the size of the data set, not by the number of terms": lambda c: c.terms / c.available,
+    "divides by the number of the loader's batches": lambda c: c.terms * c.loader_b / c.available,
+    "multiplies by the loader's batch size": lambda c: c.loader_b,
+    "divides by the loader's batch size": lambda c: 1 / c.loader_b,
+    "divides by the square of the loader's batch size": lambda c: c.loader_b**-2,
+    "adds up the mean gradients of the loader's batches": lambda c: (c.n / c.loader_b) ** 2,
+}
+CONSTANT = list(NORMALISERS)[:2]  # these leave the scale alone, or as good as
+
+
+def close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=TOLERANCE / 4)
+
+
+def used(reading: Reading) -> Tensor:
+    return reading.own.any(1)
+
+
+def label_weights(reading: Reading) -> Tensor:
+    """Solve own[i] = Σ_y w[i, y] (onehot(y) − p[i])² for the weight that each label of each example got."""
+    squares = (torch.eye(CLASSES) - reading.p[:, :, None]).square()
+    return torch.linalg.solve(squares, reading.own)
+
+
+def by_chance(observed: Tensor, chance: Tensor) -> bool:
+    """Whether events with these chances could have happened this often."""
+    return bool((observed.sum() - chance.sum()).abs() < SIGMAS * (chance * (1 - chance)).sum().sqrt())
+
+
+def infer_labels(reading: Reading) -> str:
+    w, p, y = (table[used(reading)] for table in (label_weights(reading), reading.p, reading.y))
+    true, ranks = F.one_hot(y, CLASSES).double(), p.argsort(1, descending=True)
+    if not by_chance(true.gather(1, ranks[:, :1]), torch.full((len(y),), 1 / CLASSES)):
+        return UNKNOWN  # it picks its examples by whether the model gets them right
+
+    def fits(expected: Tensor) -> bool:
+        # Up to a scale, which a short last batch or an example drawn twice may make larger for some.
+        scale = w.sum(1) / expected.sum(1)
+        pattern = (w / scale[:, None] - expected).abs().amax(1) < TOLERANCE
+        relative = scale / scale.median()
+        usual = ((relative - 1).abs() < 5 * TOLERANCE).double().mean()
+        return bool(pattern.double().mean() > 0.85 and usual > 0.6 and relative.min() > 1 - 5 * TOLERANCE)
+
+    argmax = F.one_hot(ranks[:, 0], CLASSES).double()
+    for labels, expected in {"all": p, "true": true, "argmax": argmax, "true-weighted": true * p}.items():
+        if fits(expected):
+            return labels
+    # Sampled labels are frequencies in some number of draws, and those follow p.
+    shares = w / w.sum(1, keepdim=True)
+    events = [*ranks.T, y, *(torch.full_like(y, c) for c in range(CLASSES))]
+    follows_p = all(by_chance(shares.gather(1, e[:, None]), p.gather(1, e[:, None])) for e in events)
+    drawn = any(fits((shares * draws).round() / draws) for draws in range(1, 101))
+    return "sampled" if follows_p and drawn and shares.min() > -TOLERANCE else UNKNOWN
+
+
+def group_size(reading: Reading) -> int | None:
+    """How many examples' gradients meet in one square. Two that do leave a cross term at the feature they share."""
+    own = reading.own
+    if torch.allclose(reading.shared[0] / SMALL**2, own.sum(0), rtol=TOLERANCE, atol=0):
+        return 1
+    sizes = [1]
+    for k, pair in enumerate(reading.pairs):
+        cross = (pair - own - own[k]).abs()
+        together = (cross > TOLERANCE * (own + own[k])).any(1)
+        together[k] = False
+        if (cross > 2 * (1 + TOLERANCE) * (own * own[k]).sqrt())[together].any():
+            return None  # larger than any cross term: this is no square of a sum
+        sizes.append(1 + int(together.sum()))
+    return max(sizes) if max(sizes) > 1 else None
+
+
+def count(reading: Reading, labels: str) -> Counts | None:
+    if not used(reading).any() or (b := group_size(reading)) is None:
+        return None
+    weights = label_weights(reading).sum(1)
+    if labels == "true-weighted":
+        weights = weights / reading.p.gather(1, reading.y[:, None])[:, 0]
+    weights = weights[used(reading)]
+    # For batches take a full one's weight, which a short last batch does not sway.
+    total = float(weights.sum() if b == 1 else weights.median() * b * math.ceil(len(weights) / b))
+    return Counts(total, len(weights), b, len(reading.own), reading.batch_size)
+
+
+def infer_scale(first: Counts, second: Counts) -> dict[str, Any]:
+    """The simplest account of the result's size that holds for both readings."""
+    reductions = {"mean": -1, "sum": 1} if first.b > 1 else {None: 0}
+    accounts = []
+    for words, normaliser in NORMALISERS.items():
+        for reduction, exponent in reductions.items():
+            a, b = (c.total / c.b**exponent / normaliser(c) for c in (first, second))
+            if close(a, b):
+                accounts.append(
+                    (not close(a, 1), reduction, words, 1.0 if close(a, 1) else float(f"{a:.4g}"))
+                )
+    if not accounts:
+        return {"normaliser": "rescales the result in a way that depends on the data"}
+    _, reduction, words, constant = min(accounts, key=lambda account: account[0])
+    if words in CONSTANT:
+        return {"reduction": reduction, "factor": constant, "normaliser": words}
+    return {"reduction": reduction, "normaliser": f"{words}" + f", times {constant:g}" * (constant != 1)}
+
+
+def infer_cap(reading: Reading) -> tuple[float | None, bool]:
+    """The cap, and whether the values otherwise grow as the square of the input."""
+    expected = reading.shared[:1] * (LADDER[:, None] / LADDER[0]).double() ** 2
+    cap = float(reading.shared.max())
+    capped = cap < float(expected.max()) * (1 - TOLERANCE)
+    squares = torch.allclose(reading.shared, expected.clamp(max=cap), rtol=5 * TOLERANCE, atol=0)
+    return float(f"{cap:.4g}") if capped and squares else None, squares
+
+
+def audit(function: Recipe) -> Report:
+    """Work out which Fisher `function(model, loader)` computes, from its results on small probes alone.
+
+    The function gets a classifier of three classes on flat inputs, on the CPU and in train mode, and returns
+    tensors by name or in parameter order. What the probes cannot settle is reported as "unknown" or None.
+    """
+    check_recipe(function)
+    report = Report(name_of(function))
+    try:
+        readings = take_readings(
+            partial(fisher_diagonal, estimator=function) if isinstance(function, Estimator) else function
+        )
+    except Exception as error:
+        ours = str(error).startswith("It returned")
+        return replace(report, problem=str(error) if ours else f"It raised {type(error).__name__}: {error}")
+    first, second, ladder = readings
+    report = replace(report, changes=first.changes)
+    if first.blank.any():
+        return replace(report, problem="It gives importance to a weight whose gradient is always zero.")
+    if not first.own.any():
+        return replace(report, problem="It returned only zeros.")
+    cap, squares = infer_cap(ladder)
+    report = replace(report, eval_mode=first.eval_mode, cap=cap)
+    if not squares:
+        return replace(report, problem="Its values do not grow as the square of the gradient.")
+    labels = infer_labels(first)
+    a, b = count(first, labels), count(second, labels)
+    report = replace(report, labels=labels)
+    if a is None or b is None:
+        return report
+    whole = a.b == a.n and a.b > a.loader_b and b.b == b.n and a.n > b.n
+    report = replace(
+        report,
+        squares="example" if a.b == 1 else "dataset" if whole else "batch",
+        examples=a.n if a.n < a.available - max(a.b, a.loader_b) else None,
+        batch_size=a.b if a.b > 1 and not whole and (a.b, b.b) != (a.loader_b, b.loader_b) else None,
+    )
+    return report if labels == UNKNOWN else replace(report, **infer_scale(a, b))

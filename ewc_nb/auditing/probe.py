@@ -1,0 +1,98 @@
+"""A model and data on which a Fisher function gives itself away.
+
+The model is linear, and each example has an input feature that no other has. That feature's weights get a
+gradient from this example alone, however the function batches, shuffles or picks. Other features are shared
+on purpose, to show whose gradients were added before the square.
+"""
+
+import copy
+import io
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from ewc_nb.fisher.functions import by_name
+from ewc_nb.fisher.isolation import differentiable, seeded
+
+CLASSES = 3  # with two, the squares of every label have the same pattern
+SMALL = 2.0**-14  # inputs so small that no sensible cap touches their squares
+PARTNERS = 3  # examples that share a feature with each of the others
+LADDER = 4.0 ** torch.arange(-7, 15)  # inputs of growing size, which run into any cap
+
+
+class ModeGate(nn.Dropout):
+    """Passes the last feature in train mode only. A Dropout, for code that switches those off by type."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input if self.training else torch.cat([input[..., :-1], 0 * input[..., -1:]], -1)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a function returned for one probe. Tables have a row for each example and a column for each class."""
+
+    p: Tensor
+    y: Tensor
+    batch_size: int
+    own: Tensor  # at each example's own feature
+    pairs: Tensor  # PARTNERS tables, at the feature that example i shares with example k
+    shared: Tensor  # at features that all examples have, one row for each size of input
+    blank: Tensor  # at a feature that is always zero
+    eval_mode: bool
+    changes: tuple[str, ...]
+
+
+def take_reading(function: Callable[..., Any], count: int, batch_size: int, ladder: bool = False) -> Reading:
+    generator = torch.Generator().manual_seed(count)
+    top = 0.55 + 0.25 * torch.rand(count, 1, generator=generator)
+    p = torch.cat([top, 0.65 * (1 - top), 0.35 * (1 - top)], 1)
+    p = p.gather(1, torch.rand(count, CLASSES, generator=generator).argsort(1))
+    y = torch.randint(
+        CLASSES, (count,), generator=generator
+    )  # unrelated to p, so that the two can be told apart
+    own = torch.eye(count)
+    pairs = [own.index_fill(0, torch.tensor([k]), 1.0) for k in range(PARTNERS)]
+    sizes = LADDER if ladder else torch.tensor([SMALL])
+    x = torch.cat(
+        [SMALL * torch.cat([own, *pairs], 1), sizes.expand(count, -1), torch.tensor([[0, SMALL]] * count)], 1
+    )
+    head = nn.Linear(x.shape[1], CLASSES, bias=False)
+    with torch.no_grad():
+        head.weight.zero_()[:, :count] = p.log().T / SMALL
+    model = nn.Sequential(ModeGate(), head)  # in train mode, as after a training loop
+    before = copy.deepcopy(model)
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # its progress bars are not our news
+        result = function(model, DataLoader(TensorDataset(x, y.clone()), batch_size))
+    fisher = by_name(result, before, "It")["1.weight"].T.double().cpu()
+    changes = {
+        "changes the weights": not torch.equal(head.weight.cpu(), before.get_parameter("1.weight")),
+        "leaves gradients in .grad": head.weight.grad is not None and bool(head.weight.grad.any()),
+        "leaves the model in eval mode": not all(module.training for module in model.modules()),
+    }
+    tables = (fisher[: (1 + PARTNERS) * count] / SMALL**2).view(-1, count, CLASSES)
+    return Reading(
+        p.double(),
+        y,
+        batch_size,
+        own=tables[0],
+        pairs=tables[1:],
+        shared=fisher[(1 + PARTNERS) * count : -2],
+        blank=fisher[-2],
+        eval_mode=bool((fisher[-1] == fisher[-2]).all()),
+        changes=tuple(change for change, happened in changes.items() if happened),
+    )
+
+
+def take_readings(function: Callable[..., Any]) -> list[Reading]:
+    """Two sizes of data and batch tell a constant from a normaliser. The third reading looks for a cap."""
+    with seeded(0), differentiable(torch.device("cpu")):
+        return [
+            take_reading(function, 1280, 32),
+            take_reading(function, 512, 16),
+            take_reading(function, 256, 16, True),
+        ]

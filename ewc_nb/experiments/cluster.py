@@ -1,0 +1,88 @@
+"""Send a sweep's stacks to the workers of an existing Dask cluster."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ewc_nb.experiments.data import Data, load_data
+from ewc_nb.experiments.devices import describe_device, get_device
+from ewc_nb.experiments.presets import TASKS, Preset
+from ewc_nb.experiments.runs import Row, Run, Tick, first_task, later_tasks
+from ewc_nb.experiments.stack import Stack
+from ewc_nb.experiments.workers import capacity, stacks_of
+
+Device = str | torch.device | None
+
+
+@contextmanager
+def connect(address: str) -> Iterator[Any]:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ValueError(
+            'A scheduler needs Dask. Install it with: pip install "distributed>=2024.1"'
+        ) from None
+    try:
+        client = Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise OSError(f"No Dask scheduler answers at {address}. Start one with `dask scheduler`.") from error
+    with client:
+        yield client
+
+
+def on_worker(preset: Preset, device: Device) -> Data:
+    """Each worker reads its own copy of the data, and has its own idea of the default device."""
+    torch.set_flush_denormal(True)
+    return load_data(preset).to(get_device(device))
+
+
+def survey(preset: Preset, device: Device) -> tuple[str, str, int]:
+    """A worker's data fingerprint, its device, and the runs that fit in one of its stacks."""
+    data = on_worker(preset, device)
+    return data.fingerprint, describe_device(data.train[0].device), capacity(preset, data)[1]
+
+
+def remote_first(preset: Preset, device: Device, seed: int) -> Stack:
+    return first_task(preset, on_worker(preset, device), seed).to("cpu")
+
+
+def remote_later(
+    preset: Preset, device: Device, fingerprint: str, first: Stack, runs: Sequence[Run]
+) -> list[Row]:
+    data = on_worker(preset, device)
+    if data.fingerprint != fingerprint:
+        raise ValueError(
+            f"The workers' data differ ({fingerprint} and {data.fingerprint}). Give all the same files."
+        )
+    return later_tasks(preset, data, first.to(data.train[0].device), runs)
+
+
+def train_there(
+    client: Any,
+    preset: Preset,
+    device: Device,
+    surveyed: tuple[str, str, int],
+    runs: Sequence[Run],
+    on_rows: Callable[[list[Row]], None],
+    on_steps: Tick,
+) -> None:
+    """If a worker dies, Dask gives its stacks to the others."""
+    from distributed import as_completed
+
+    fingerprint, _, width = surveyed
+    jobs = []
+    for rank, stacks in enumerate(stacks_of(runs, max(1, sum(client.nthreads().values())), width)):
+        options = {"pure": False, "priority": -rank}  # seeds finish in order
+        first = client.submit(remote_first, preset, device, stacks[0][0].seed, **options)
+        jobs += [
+            client.submit(remote_later, preset, device, fingerprint, first, stack, **options)
+            for stack in stacks
+        ]
+    started: set[int] = set()
+    for job in as_completed(jobs, loop=client.loop):
+        rows = job.result()
+        on_rows(rows)
+        on_steps(preset.steps * ((TASKS - 1) * len(rows) + (rows[0]["seed"] not in started)))
+        started.add(rows[0]["seed"])

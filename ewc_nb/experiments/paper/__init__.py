@@ -1,0 +1,26 @@
+"""Numbers quoted from van de Ven (ICLR Blogposts 2025, arXiv:2502.11756), 30 seeds. None was computed here.
+
+The curves are read off the published figures, to about ±0.2 points, and are empty where a line hides another.
+The half-rises are taken from those curves. The seconds are for one run on an RTX 2000 Ada.
+"""
+
+from pathlib import Path
+
+import pandas as pd
+
+from ewc_nb.experiments.presets import get_preset
+
+
+def quoted(file: str, preset: str) -> pd.DataFrame:
+    rows = pd.read_csv(Path(__file__).with_name(file))
+    return rows[rows.preset == get_preset(preset).dataset].drop(columns="preset")
+
+
+def paper_curves(preset: str) -> pd.DataFrame:
+    """Accuracy against λ on the preset's data set, at the paper's full size. Empty for digits."""
+    return quoted("curves.csv", preset)
+
+
+def paper_table(preset: str) -> pd.DataFrame:
+    """Accuracy at each estimator's best λ."""
+    return quoted("table.csv", preset).set_index("estimator")

@@ -1,0 +1,118 @@
+"""Two Fishers, parameter by parameter."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+import torch
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from ewc_nb.experiments.snapshots import agreement, entries, layers
+from ewc_nb.fisher import Fisher
+from ewc_nb.plots.style import DARK, GREY, decades, figure, look
+
+Fishers = Mapping[str, Fisher]
+MOST_POINTS = 10_000
+
+
+def thinned(values: Tensor) -> Tensor:
+    """A fixed random few, where all would be slow to draw."""
+    return values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))[:MOST_POINTS]]
+
+
+def plot_scatter(fishers: Fishers, a: str, b: str, layer: str = "all layers") -> Figure:
+    """A log axis cannot show zero, so the zeros are counted beside it."""
+    x, y = entries(fishers[a], layer), entries(fishers[b], layer)
+    points = thinned(torch.stack([x, y], 1)[(x > 0) & (y > 0)]).log10().numpy()
+    fig, (ax, counts) = figure(2, width_ratios=[1.6, 1])
+    ax.plot(*points.T, ".", color=look(b)["color"], markersize=2, alpha=0.4, markeredgewidth=0)
+    middle = np.median(points) if len(points) else 0
+    ax.axline((middle, middle), slope=1, color=DARK, linewidth=1, label="equal")
+    part = f"{len(points):,} at random" if len(points) == MOST_POINTS else "a dot for each parameter"
+    ax.set(xlabel=a, ylabel=b, title=f"{layer.capitalize()}: {part}")
+    ax.legend(frameon=False, loc="upper left")
+    decades(ax.xaxis, ax.yaxis, most=6)
+    kinds = {"neither": (x > 0) & (y > 0), "both": (x == 0) & (y == 0), "x only": (x == 0) & (y > 0)}
+    kinds["y only"] = (x > 0) & (y == 0)
+    bars = counts.barh(list(kinds)[::-1], [int(kind.sum()) for kind in kinds.values()][::-1], color=GREY)
+    counts.bar_label(bars, fmt="{:,.0f}", padding=3)
+    counts.set(title="Exactly zero in", xlabel="parameters", xticks=[], xlim=(0, 1.3 * len(x)))
+    return fig
+
+
+def plot_ratios(fishers: Fishers, a: str, b: str) -> Figure:
+    parts, names = [], []
+    for (layer, x), y in zip(layers(fishers[a]).items(), layers(fishers[b]).values(), strict=True):
+        both = (x > 0) & (y > 0)
+        names.append(f"{layer}\n{int((~both).sum()):,} zeros\nleft out")
+        parts.append(pd.DataFrame({"layer": names[-1], "ratio": thinned((y / x)[both]).log10().numpy()}))
+    fig, ax = figure()
+    if len(ratios := pd.concat(parts, ignore_index=True)):
+        sns.boxenplot(
+            ratios, x="layer", y="ratio", order=names, color=look(b)["color"], showfliers=False, ax=ax
+        )
+    ax.axhline(0, color=DARK, linewidth=1)
+    ax.set(xlabel="", ylabel=f"{b} / {a}", title="The ratio's spread in each layer (the line marks equal)")
+    decades(ax.yaxis)
+    return fig
+
+
+def first_layer(fisher: Fisher) -> Tensor:
+    """By pixel, summed over the units. For a convolution, the filters side by side, summed over the colours."""
+    f = next(iter(fisher.values())).double()
+    if f.ndim == 2:
+        return f.sum(0).view(math.isqrt(f.shape[1]), -1)
+    tiles = torch.nn.functional.pad(f.sum(1), (0, 1, 0, 1), value=torch.nan)
+    return torch.cat([torch.cat(list(row), 1) for row in tiles.split(math.gcd(len(tiles), 4))])[:-1, :-1]
+
+
+def plot_pixels(fishers: Fishers, a: str, b: str) -> Figure:
+    x, y = (first_layer(fishers[name]).log10().numpy() for name in (a, b))
+    x, y = np.ma.masked_invalid(x), np.ma.masked_invalid(y)
+    top = np.ma.concatenate([x.ravel(), y.ravel()]).filled(-40).max()
+    low = min(np.quantile(v.compressed(), 0.1) if v.count() else top for v in (x, y))
+    spread = max(np.abs(y - x).filled(0).max(), 1)
+    fig, axes = figure(3, height=3.8)
+    plain, signed = (colormaps[name].with_extremes(bad="#cccccc") for name in ("viridis", "PuOr_r"))
+    for ax, values, title in zip(axes, (x, y), (a, b), strict=False):
+        image = ax.imshow(values, plain, vmin=min(low, top - 2), vmax=top)
+        ax.set(title=title, xticks=[], yticks=[])
+    what = "pixel" if next(iter(fishers[a].values())).ndim == 2 else "filter"
+    label = f"first layer's importance by {what} (grey: none)"
+    bar = fig.colorbar(image, ax=axes[:2], location="bottom", label=label, extend="min", aspect=40)
+    ratio = axes[2].imshow(y - x, signed, vmin=-spread, vmax=spread)
+    axes[2].set(title="Their ratio", xticks=[], yticks=[])
+    decades(bar.ax.xaxis, fig.colorbar(ratio, location="bottom", label="middle / left").ax.xaxis, most=4)
+    return fig
+
+
+def plot_agreement(fishers: Fishers, layer: str = "all layers") -> Figure:
+    fig, axes = figure(2, height=3.9, sharey=True)
+    for ax, table, title in zip(
+        axes, agreement(dict(fishers), layer), ("Rank correlation", "Top-5% overlap"), strict=True
+    ):
+        sns.heatmap(table, vmin=0, vmax=1, cmap="Blues", annot=True, fmt=".2f", cbar=False, ax=ax)
+        ax.set_xticklabels(table.columns, rotation=30, ha="right")
+        ax.set_title(f"{title}, {layer}")
+    return fig
+
+
+def plot_carriers(images: Tensor, shares: Mapping[str, Tensor], count: int = 6) -> Figure:
+    """For each estimator, the examples with the largest shares of its trace."""
+    fig, axes = figure(count, len(shares), height=1.5 * len(shares), squeeze=False)
+    for row, (name, share) in zip(axes, shares.items(), strict=True):
+        for ax, value, i in zip(row, *(share / share.sum()).topk(count), strict=True):
+            image = images[i].cpu()
+            ax.imshow(
+                image.permute(1, 2, 0) if image.ndim == 3 else image.view(math.isqrt(len(image)), -1),
+                "gray_r",
+            )
+            ax.set(title=f"{value:.1%}", xticks=[], yticks=[])
+            ax.spines[:].set_visible(False)
+        row[0].set_ylabel(name, fontweight="bold")
+    fig.suptitle(f"The examples with the largest share of the trace, of {len(images):,}")
+    return fig

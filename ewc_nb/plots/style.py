@@ -1,0 +1,79 @@
+"""One look for every figure: large type, and one colour and marker for each estimator."""
+
+import io
+import math
+import threading
+import zlib
+from typing import Any
+
+from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from PIL import Image
+
+DRAWING = threading.RLock()  # matplotlib's font cache is not thread-safe
+GREY, DARK = "#999999", "#333333"
+OLD, NEW = "#332288", "#AA4499"  # for tasks, apart from the estimators' colours
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+LOOKS = {
+    "EXACT": ("#0072B2", "o"),
+    "EXACT (n": ("#56B4E9", "s"),
+    "SAMPLE": ("#009E73", "^"),
+    "EMPIRICAL": ("#E69F00", "D"),
+    "BATCHED": ("#D55E00", "v"),
+    "UNIFORM": ("#000000", "P"),
+    "SHUFFLED": ("#CC79A7", "X"),
+}
+OTHER_LOOKS = [("#882255", "*"), ("#44AA99", "<"), ("#999933", ">"), ("#332288", "h")]
+SUPERSCRIPT = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+class Picture(Figure):
+    """Shows itself in a notebook, with or without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        return png(self)
+
+
+def figure(
+    columns: int = 1, rows: int = 1, height: float = 3.6, width: float = 8.4, **options: Any
+) -> tuple[Figure, Any]:
+    """Few inches at many dots each: that makes the type large enough for the back of a room."""
+    fig = Picture((width, height), dpi=130, layout="constrained")
+    FigureCanvasAgg(fig)
+    axes = fig.subplots(rows, columns, **options)
+    for ax in fig.axes:
+        ax.spines[["top", "right"]].set_visible(False)
+    return fig, axes
+
+
+def png(fig: Figure, draw: bool = True) -> bytes:
+    with DRAWING:
+        canvas = fig.canvas if isinstance(fig.canvas, FigureCanvasAgg) else FigureCanvasAgg(fig)
+        if draw:
+            canvas.draw()
+        image = Image.frombytes("RGBA", canvas.get_width_height(physical=True), bytes(canvas.buffer_rgba()))
+    image.convert("RGB").save(file := io.BytesIO(), "png", compress_level=3 if draw else 1)
+    return file.getvalue()
+
+
+def look(estimator: str) -> dict[str, Any]:
+    known = LOOKS.get(estimator.partition("=")[0]) or LOOKS.get(estimator.partition(" (")[0])
+    color, marker = known or OTHER_LOOKS[zlib.crc32(estimator.encode()) % len(OTHER_LOOKS)]
+    return {"color": color, "marker": marker}
+
+
+def power(value: float) -> str:
+    """1000 as 10³. Plain text, because math text is slow to lay out and breaks across threads."""
+    if not 0 < value < math.inf:
+        return f"{value:g}"
+    digits, exponent = f"{value:.1e}".split("e")
+    return ("" if digits == "1.0" else f"{digits}×") + "10" + str(int(exponent)).translate(SUPERSCRIPT)
+
+
+def decades(*axes: Axis, most: int = 7) -> None:
+    """Label axes that hold log10 values with powers of ten."""
+    for axis in axes:
+        axis.set_major_locator(MaxNLocator(most, integer=True, min_n_ticks=1))
+        axis.set_major_formatter(FuncFormatter(lambda x, _: power(10.0**x)))

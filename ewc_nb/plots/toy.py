@@ -1,0 +1,75 @@
+"""The classifier with two weights, whose whole loss surface fits in a picture."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from ewc_nb.plots.style import DARK, NEW, OLD, figure, look
+
+
+def weight_grid(centre: Tensor, reach: float) -> Tensor:
+    steps = torch.linspace(-reach, reach, 61, dtype=centre.dtype)
+    return centre + torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)
+
+
+def plot_toy(tasks: Mapping[str, tuple[Tensor, Tensor]], path: Tensor, step: int) -> Figure:
+    fig, (weights, inputs) = figure(2, height=4)
+    grid, w, scores = weight_grid(path.new_tensor([1, -1]), 5), path[step], []
+    for (name, (x, y)), color in zip(tasks.items(), (OLD, NEW), strict=True):
+        loss = F.softplus((1 - 2 * y) * (grid @ x.T)).mean(-1)
+        levels = loss.min() + torch.tensor([0.06, 0.25, 1.0])
+        weights.contour(*grid.unbind(-1), loss, levels, colors=color, linewidths=[2, 1, 0.5])
+        weights.plot([], [], color=color, label=f"loss on {name}")
+        for label, marker, face in ((1, "o", color), (0, "s", "white")):
+            points = x[y == label][:50].T
+            inputs.plot(
+                *points, marker, color=color, markerfacecolor=face, markersize=4, label=f"{name}, y = {label}"
+            )
+        scores.append(f"{name}: {((x @ w > 0) == y).double().mean():.0%} right")
+    weights.plot(*path[: step + 1].T, color=DARK, label="training path")
+    weights.plot(*w, "o", color=DARK, markersize=8)
+    weights.set(
+        xlabel="weight θ₁", ylabel="weight θ₂", title=f"The weights after {step} steps", aspect="equal"
+    )
+    if w.any():
+        inputs.axline((0, 0), (-float(w[1]), float(w[0])), color=DARK, label="boundary")
+        inputs.annotate(
+            "", tuple(1.5 * w / w.norm()), (0, 0), arrowprops={"arrowstyle": "->", "linewidth": 2}
+        )
+    inputs.set(
+        xlabel="input x₁",
+        ylabel="input x₂",
+        title=",  ".join(scores),
+        xlim=(-4, 4),
+        ylim=(-4, 4),
+        aspect="equal",
+    )
+    fig.legend(loc="outside right center", frameon=False)
+    return fig
+
+
+def plot_ellipses(theta: Tensor, kl: Callable[[Tensor], Tensor], fisher: Tensor, level: float) -> Figure:
+    """Where the measured KL divergence, ½δᵀFδ and its diagonal version each reach `level`."""
+    fig, ax = figure(height=4, width=7)
+    grid = weight_grid(theta, 1.2 * float((2 * level * fisher.inverse().diag().max()).sqrt()))
+    delta = grid - theta
+    surfaces = {
+        "measured KL": (torch.vmap(torch.vmap(kl))(grid), DARK, "-"),
+        "full Fisher": (((delta @ fisher) * delta).sum(-1) / 2, look("EXACT")["color"], "--"),
+        "its diagonal (EWC)": ((fisher.diag() * delta**2).sum(-1) / 2, NEW, "-."),
+    }
+    for name, (values, color, dashes) in surfaces.items():
+        ax.contour(*grid.unbind(-1), values, [level], colors=color, linestyles=dashes, linewidths=2)
+        ax.plot([], [], dashes, color=color, label=name)
+    ax.plot(*theta, "*", color=DARK, markersize=10, label="θ*")
+    ax.set(
+        xlabel="weight θ₁",
+        ylabel="weight θ₂",
+        title=f"Where the divergence reaches {level:g}",
+        aspect="equal",
+    )
+    fig.legend(loc="outside right center", frameon=False)
+    return fig

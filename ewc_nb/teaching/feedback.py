@@ -1,0 +1,42 @@
+"""`check`: run an exercise's check, and never let the answer stop the notebook."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from html import escape
+from typing import Any, Literal
+
+import torch
+
+from ewc_nb.fisher.isolation import differentiable, seeded
+from ewc_nb.teaching.checks import CHECKS, Mistake
+
+LOOKS = {"right": ("✓", "#009E73"), "wrong": ("✗", "#D55E00"), "unsolved": ("…", "#999999")}
+
+
+@dataclass(frozen=True, repr=False)
+class Feedback:
+    state: Literal["right", "wrong", "unsolved"]
+    text: str
+
+    def __repr__(self) -> str:
+        return f"{LOOKS[self.state][0]} {self.text}"
+
+    def _repr_html_(self) -> str:
+        return f'<div style="border-left: 4px solid {LOOKS[self.state][1]}; padding: 4px 8px">{escape(repr(self))}</div>'
+
+
+def check(exercise: str, answer: Callable[..., Any]) -> Feedback:
+    if exercise not in CHECKS:
+        raise ValueError(f"There is no exercise {exercise!r}. There are: {', '.join(CHECKS)}.")
+    try:
+        with seeded(0), differentiable(torch.device("cpu")):
+            CHECKS[exercise](answer)
+    except NotImplementedError:
+        return Feedback(
+            "unsolved", "Not solved yet. Come back when you like: the rest of the lesson runs without it."
+        )
+    except Mistake as mistake:
+        return Feedback("wrong", str(mistake))
+    except Exception as error:
+        return Feedback("wrong", f"Your function raised {type(error).__name__}: {error}")
+    return Feedback("right", "Correct.")

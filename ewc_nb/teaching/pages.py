@@ -1,0 +1,94 @@
+"""The course as pages that open from disk. nbconvert writes them, and the maths becomes MathML, which needs no script."""
+
+import json
+import re
+from html import escape
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import nbformat
+from latex2mathml.converter import convert
+from nbconvert import HTMLExporter
+from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
+from pygments.formatters import HtmlFormatter
+
+from ewc_nb.experiments.presets import PRESETS
+from ewc_nb.experiments.results import load_results, stored_presets
+from ewc_nb.experiments.summary import caption
+from ewc_nb.plots.style import power
+from ewc_nb.plots.sweep import SweepFigure
+
+HERE = Path(__file__).parent
+
+
+class MathRenderer(IPythonRenderer):
+    def inline_math(self, body: str) -> str:
+        return convert(body)
+
+    def block_math(self, body: str) -> str:
+        return f'<div class="formula">{convert(body, display="block")}</div>'
+
+
+def markdown(source: str) -> str:
+    html = str(
+        MarkdownWithMath(renderer=MathRenderer(escape=False, exclude_anchor_links=True)).render(source)
+    )
+    return re.sub(r'(href="\d\d_\w+)\.ipynb', r"\1.html", html)
+
+
+def make_slider() -> tuple[str, dict[str, bytes]]:
+    """The slider's HTML, and a frame for each stored sweep and λ, drawn by the widget's own figure."""
+    sweeps, frames = [], {}
+    for preset in stored_presets():
+        for normalize in (False, True):
+            runs = load_results(preset, normalize=normalize)
+            if not (lambdas := sorted(set(runs.lam) - {0})):
+                continue
+            title = f"{preset}: stored results" + ", each Fisher sums to 1" * normalize
+            figure = SweepFigure(runs, title, lambdas)
+            files = [f"frames/{preset}{'-normalized' * normalize}-{lam:g}.png" for lam in lambdas]
+            frames |= {file: figure.frame(lam) for file, lam in zip(files, lambdas, strict=True)}
+            about = f"{PRESETS[preset].about}. {caption(runs)}"
+            sweeps.append(
+                {"title": title, "about": about, "files": files, "labels": [power(lam) for lam in lambdas]}
+            )
+    return Template((HERE / "slider.html").read_text("utf-8")).substitute(sweeps=json.dumps(sweeps)), frames
+
+
+def make_pages(notebooks: dict[str, Any]) -> dict[str, bytes]:
+    slider, files = make_slider()
+    exporter = HTMLExporter(
+        template_name="basic",
+        filters={"markdown2html": markdown},
+        exclude_input_prompt=True,
+        exclude_output_prompt=True,
+    )
+    titles, bodies = {}, {}
+    for name, notebook in notebooks.items():
+        titles[name] = notebook.cells[0].source.splitlines()[0].lstrip("# ")
+        notebook.cells = [cell for cell in notebook.cells if "setup" not in cell.metadata.get("tags", [])]
+        for cell in notebook.cells:
+            if "sweep-widget" in cell.metadata.get("tags", []):
+                cell.outputs = [nbformat.v4.new_output("display_data", {"text/html": slider})]
+            for output in cell.get("outputs", []):
+                output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+                if "image/png" in output.get("data", {}):
+                    output.metadata["image/png"] = {"alt": "A figure, which the text beside it describes"}
+        bodies[name] = exporter.from_notebook_node(notebook)[0]
+    items = "".join(f'<li><a href="{name}.html">{escape(title)}</a></li>' for name, title in titles.items())
+    titles["index"] = "The Fisher Information in Elastic Weight Consolidation"
+    bodies["index"] = (
+        f'<h1>{titles["index"]}</h1><ul class="lessons">{items}</ul><h2>The λ slider</h2>{slider}'
+    )
+    links = "".join(
+        f'<a href="{name}.html" title="{escape(titles[name])}">{int(name[:2])}</a>' for name in notebooks
+    )
+    page, colours = (
+        Template((HERE / "page.html").read_text("utf-8")),
+        HtmlFormatter().get_style_defs(".highlight"),
+    )
+    for name, body in bodies.items():
+        html = page.substitute(title=escape(titles[name]), links=links, body=body, colours=colours)
+        files[f"{name}.html"] = html.encode()
+    return files
