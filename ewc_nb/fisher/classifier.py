@@ -21,9 +21,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def all_finite(x: Tensor) -> bool:
-    return (
-        not x.is_floating_point() or bool(x.sum().isfinite()) or bool(x.isfinite().all())
-    )  # the sum is quicker
+    """The sum is the quicker test, but may overflow."""
+    return not x.is_floating_point() or bool(x.sum().isfinite()) or bool(x.isfinite().all())
 
 
 def check_classes(classes: Iterable[int] | Tensor | None) -> list[int] | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ewc_nb.fisher.classifier import Classifier, Forward, all_finite, check_classes, wide
-from ewc_nb.fisher.directions import all_labels, draw_labels, one_label
+from ewc_nb.fisher.directions import all_labels, draw_labels, one_label, rescaled
 from ewc_nb.fisher.estimators import (
     Batched,
     Estimator,
@@ -196,9 +196,9 @@ def add_batch(
     for start in range(0, size, fitting):
         rows = slice(start, start + fitting)
         logits = classifier.logits(take(x, rows))
-        u, s = one_label(probabilities(logits), classifier.columns(y, (size, logits.shape[1]))[rows])
-        largest = s.max().clamp(min=torch.finfo(s.dtype).tiny)
-        found = gradients(logits, list(classifier.parameters.values()), u * (s / largest)[:, None])
+        labels = classifier.columns(y, (size, logits.shape[1]))[rows]
+        (vector,), largest = rescaled([one_label(probabilities(logits), labels)])
+        found = gradients(logits, list(classifier.parameters.values()), vector)
         for name, g in zip(total, found, strict=True):
             if g is not None:
                 g = g.to_dense().to(total[name]) * largest.to(total[name])

@@ -5,7 +5,7 @@ With J the Jacobian of the logits, g(x, y) = Jᵀ(onehot(y) − p). So every per
 the scale, so that the tiny gradients of a confident model neither round to zero nor underflow on the way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -33,6 +33,13 @@ def all_labels(p: Tensor) -> Iterator[Direction]:
         u, later = against(p, columns == k, columns > k)
         both = p[:, k] + later
         yield u, (p[:, k] * (later / both.where(both > 0, 1.0))).sqrt()
+
+
+def rescaled(directions: Sequence[Direction]) -> tuple[list[Tensor], Tensor]:
+    """Each s · u, divided by the largest s, and that s."""
+    sizes = torch.stack([s for _, s in directions])
+    largest = sizes.max().clamp(min=torch.finfo(sizes.dtype).tiny)
+    return [u * (s / largest)[:, None] for u, s in directions], largest
 
 
 def draw_labels(p: Tensor, generator: torch.Generator | None) -> Tensor:

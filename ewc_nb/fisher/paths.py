@@ -1,7 +1,8 @@
 """Three ways to add Σ (s Jᵀu)² to a total, fastest first: layer rules, torch.func, and one example at a time."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ewc_nb.fisher.classifier import Classifier, wide
-from ewc_nb.fisher.directions import Direction
+from ewc_nb.fisher.directions import Direction, rescaled
 from ewc_nb.fisher.estimators import Fisher
 from ewc_nb.fisher.examples import count_rows, map_tensors, take, tensors_in
 from ewc_nb.fisher.tracing import Pass
@@ -32,43 +33,48 @@ def by_rules(total: Fisher, forward: Pass, directions: Directions, together: int
     outputs = [call.output for call in forward.calls]
     remaining = iter(directions(slice(None)))
     while outputs and (group := list(islice(remaining, together))):
-        deltas = [gradients(forward.logits, outputs, u) for u, _ in group]
+        vectors, largest = rescaled(group)
+        deltas = [gradients(forward.logits, outputs, v) for v in vectors]
         with torch.no_grad():
             for call, *by_direction in zip(forward.calls, *deltas, strict=True):
                 if (first := by_direction[0]) is None:
                     continue
-                delta = first.new_empty(len(group), *first.shape, dtype=wide(first.dtype))
-                for out, d, (_, s) in zip(delta, by_direction, group, strict=True):
-                    torch.mul(d, s.to(out).view(-1, *[1] * (d.ndim - 1)), out=out)
+                delta = torch.stack(by_direction) if len(group) > 1 else first[None]
+                delta = delta.to(wide(first.dtype))
                 for name, rule in call.rules.items():
-                    total[name] += rule(delta)
+                    total[name].addcmul_(rule(delta), largest.to(delta).square())
 
 
-class Logits(nn.Module):
-    """The classifier as a module, which torch.func needs, also where a `forward` bypasses model(x)."""
-
-    def __init__(self, classifier: Classifier) -> None:
-        super().__init__()
-        self.model, self.classifier = classifier.model, classifier
-
-    def forward(self, x: Any) -> Tensor:
-        return self.classifier.chosen(self.classifier.output(x))[0]
+@contextmanager
+def replaced(model: nn.Module, by_id: Mapping[int, Tensor]) -> Iterator[None]:
+    """Stand-ins for parameters. functional_call would leave them behind in a module that has two names."""
+    slots = [(m._parameters, key, p) for m in model.modules() for key, p in m._parameters.items()]
+    try:
+        for parameters, key, p in slots:
+            parameters[key] = by_id.get(id(p), p)  # type: ignore[assignment]
+        yield
+    finally:
+        for parameters, key, p in slots:
+            parameters[key] = p
 
 
 def by_func(
     classifier: Classifier, names: Sequence[str], x: Any, directions: Directions, together: int
 ) -> Fisher:
     """Per-example gradients by vmap. It returns its sums, since torch.func may refuse the model half-way."""
-    module = Logits(classifier)
     theta = {name: classifier.parameters[name].detach() for name in names}
 
     def of_example(tensors: list[Tensor], u: Tensor, s: Tensor) -> Fisher:
         rows = iter(tensors)
         x_i = map_tensors(lambda t: next(rows)[None], x)
-        logits, back, *_ = torch.func.vjp(
-            lambda t: torch.func.functional_call(module, {f"model.{k}": v for k, v in t.items()}, (x_i,)),
-            theta,
-        )
+
+        def forward(theta: Fisher) -> Tensor:
+            with replaced(
+                classifier.model, {id(classifier.parameters[name]): t for name, t in theta.items()}
+            ):
+                return classifier.chosen(classifier.output(x_i))[0]
+
+        logits, back, *_ = torch.func.vjp(forward, theta)
         sums: Fisher = {}
         for u_k, s_k in zip(u, s, strict=True):
             for name, g in back(u_k.to(logits.dtype))[0].items():

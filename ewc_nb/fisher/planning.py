@@ -73,7 +73,8 @@ def agreeing(fast: Fisher, loop: Fisher, dtype: torch.dtype) -> frozenset[str]:
     return frozenset(
         name
         for name, f in fast.items()
-        if f.numel() and (f - loop[name]).abs().max() <= tolerance(dtype) * loop[name].max() + noise
+        if loop[name].any()  # to agree on zeros shows nothing
+        and (f - loop[name]).abs().max() <= tolerance(dtype) * loop[name].max() + noise
     )
 
 
@@ -100,9 +101,7 @@ def make_plan(classifier: Classifier, x: Any, per_example: bool = True) -> Plan:
     if rest := [name for name in covered + forward.uncovered if name not in rules]:
         try:
             func = agreeing(by_func(classifier, rest, x, directions, 1), loop, logits.dtype)
-        except (
-            Exception
-        ):  # torch.func refuses in many ways; the loop has just shown that the model itself works
+        except Exception:  # torch.func refuses in many ways, and the loop has just run the model
             func = frozenset()
     return Plan(rules, func, example_bytes, logits.shape[1])
 

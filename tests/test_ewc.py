@@ -1,0 +1,205 @@
+import copy
+import sys
+
+import pytest
+import torch
+from pytest import approx
+from torch import nn
+
+from ewc_nb import EWC, Batched, Empirical, Exact, Sample
+from ewc_nb.fisher import trace
+from helpers import ROOT, Net, run, small_problem, zero_model
+
+U = torch.tensor([[1.0, 2.0], [3.0, 0.0]])
+
+
+def constant(*values):
+    """An estimator that gives each task the next of these values."""
+    values = iter(values)
+
+    def fisher(model, loader):
+        value = next(values)
+        return [torch.full_like(p, value) for p in model.parameters() if p.requires_grad]
+
+    return fisher
+
+
+@torch.no_grad()
+def shift(model, by):
+    for p in model.parameters():
+        p += by
+
+
+def anchored():
+    ewc = EWC(zero_model(2, [0.0, 0.0]), 1.0)
+    assert ewc.penalty() == 0
+    ewc.consolidate(U)
+    return ewc
+
+
+def test_the_anchor_is_a_copy():
+    ewc = anchored()
+    ewc.model.bias.data[0] += 1
+    ewc.penalty().backward()
+    assert ewc.penalty().item() == approx(0.125)
+    assert ewc.model.bias.grad.tolist() == approx([0.25, 0])
+
+
+def test_a_head_may_grow_but_not_shrink():
+    ewc = anchored()
+    ewc.model.weight, ewc.model.bias = zero_model(2, [0.0] * 3).parameters()
+    shift(ewc.model, 0.1)
+    ewc.penalty().backward()
+    assert ewc.penalty().item() == approx(0.02)
+    assert not ewc.model.weight.grad[2].any()
+    ewc.consolidate(U)
+    assert ewc.anchors[0].fisher["bias"].tolist() == approx([0.25 + 2 / 9, 0.25 + 2 / 9, 2 / 9])
+    ewc.model.weight, ewc.model.bias = zero_model(2, [0.0] * 2).parameters()
+    with pytest.raises(ValueError, match="weight has shrunk"):
+        ewc.penalty()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({"combine": "separate"}, 6), ({}, 2), ({"gamma": 0.5}, 1.75)]
+)
+def test_several_tasks(options, expected):
+    model = Net(None, theta=nn.Parameter(torch.zeros(1)))
+    ewc = EWC(model, 1.0, estimator=constant(1.0, 3.0), **options)
+    for step in (2, 1):
+        ewc.consolidate(U)
+        shift(model, step)
+    assert ewc.penalty().item() == approx(expected)
+
+
+def test_a_tied_weight_counts_once():
+    layer = nn.Linear(1, 1, bias=False)
+    ewc = EWC(nn.Sequential(layer, layer), 2.0, estimator=constant(1.0))
+    ewc.consolidate(U)
+    shift(layer, 1)
+    assert ewc.penalty().item() == approx(1)
+
+
+def train(ewc, x, y):
+    optimizer = torch.optim.Adam(ewc.model.parameters(), 0.05)
+    for _ in range(10):
+        optimizer.zero_grad()
+        (nn.functional.cross_entropy(ewc.model(x), y) + ewc.penalty()).backward()
+        optimizer.step()
+    ewc.consolidate((x, y))
+    return nn.utils.parameters_to_vector(ewc.model.parameters()).tolist()
+
+
+def test_only_the_product_of_lambda_and_the_fisher_matters():
+    model, x, y = small_problem()
+
+    def weights(lam, size):
+        ewc = EWC(copy.deepcopy(model), lam, estimator=constant(size, size))
+        ewc.consolidate((x, y))
+        return train(ewc, x, y)
+
+    assert weights(1.0, 1.0) == approx(weights(1e-6, 1e6), rel=1e-9)
+    assert weights(1.0, 1.0) != approx(weights(1.0, 10.0), rel=1e-3)
+
+
+def test_normalize_scales_each_task_to_one():
+    model, x, _ = small_problem()
+    ewc = EWC(model, 1.0, normalize=True)
+    ewc.consolidate(x)
+    ewc.consolidate(5 * x)
+    assert trace(ewc.anchors[0].fisher) == approx(2)
+    assert ewc.traces[0] != approx(ewc.traces[1])
+
+
+def test_a_seed_gives_each_task_other_draws():
+    model, x, _ = small_problem()
+    first, second = (EWC(model, 1.0, estimator=Sample(), seed=4) for _ in range(2))
+    for ewc in (first, first, second, second):
+        ewc.consolidate(x)
+    assert first.traces == second.traces
+    assert first.traces[0] != first.traces[1]
+
+
+@pytest.mark.parametrize("options", [{"gamma": 0.9, "normalize": True}, {"combine": "separate"}])
+@pytest.mark.parametrize("estimator", [Sample(10), Batched(5, "sum")], ids=str)
+def test_a_saved_state_resumes(tmp_path, options, estimator):
+    model, x, y = small_problem()
+    ewc = EWC(model, 30.0, estimator=estimator, seed=1, **options)
+    train(ewc, x, y)
+    train(ewc, -x, y)
+    torch.save(ewc.state_dict(), tmp_path / "ewc.pt")
+    resumed = EWC(copy.deepcopy(model), 0.0)
+    resumed.load_state_dict(torch.load(tmp_path / "ewc.pt", weights_only=True))
+    for task in (x.flip(1), 2 * x):
+        assert train(resumed, task, y) == train(ewc, task, y)
+    assert resumed.describe() == ewc.describe()
+
+
+def test_state_format_1_opens():
+    """Written out in full, so that a change to the format cannot pass unnoticed."""
+    part = {"fisher": {"bias": torch.tensor([1.0, 3.0])}, "theta": {"bias": torch.tensor([1.0, 1.0])}}
+    state = {"format": 1, "lam": 2.0, "combine": "online", "gamma": 0.5, "normalize": False, "seed": 7}
+    state |= {"estimator": {"family": "EXACT", "n": 5}, "anchors": [part], "traces": [4.0], "counts": [5]}
+    ewc = EWC(zero_model(2, [0.0, 0.0]), 0.0)
+    ewc.load_state_dict(state)
+    assert (ewc.penalty().item(), ewc.estimator, ewc.gamma, ewc.seed) == (4, Exact(5), 0.5, 7)
+
+
+def test_a_state_that_does_not_fit_changes_nothing():
+    state = anchored().state_dict()
+    ewc = EWC(nn.Sequential(nn.Linear(2, 2)), 5.0)
+    lacking = {key: value for key, value in state.items() if key != "anchors"}
+    cases = [
+        (state, "not in the model"),
+        (state | {"format": 2}, "Upgrade"),
+        (lacking, "lacks"),
+        ({}, "not the state"),
+    ]
+    for bad, message in cases:
+        with pytest.raises(ValueError, match=message):
+            ewc.load_state_dict(bad)
+    assert (ewc.lam, ewc.anchors) == (5, [])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"lam": -1}, {"lam": float("nan")}, {"lam": float("inf")}, {"gamma": 2}, {"combine": "sum"}],
+)
+def test_bad_settings_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options)).replace("lam", "λ")):
+        EWC(nn.Linear(2, 2), **{"lam": 1} | options)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (
+            {},
+            ["EXACT", "all 24 examples", "eval mode", "not normalised", "λ = 1000", "online", "γ = 1", "λ/2"],
+        ),
+        ({"estimator": Empirical(10), "normalize": True}, ["10 examples drawn", "true labels", "sum to 1"]),
+        (
+            {"estimator": Batched(8, "sum"), "combine": "separate"},
+            ["squared sum", "batches of 8", "separate"],
+        ),
+        ({"estimator": constant(1.0)}, ["our own function fisher"]),
+    ],
+)
+def test_the_methods_sentence(options, words):
+    model, *data = small_problem()
+    ewc = EWC(model, 1e3, **options)
+    ewc.consolidate(data)
+    assert [word for word in words if word not in ewc.describe()] == []
+    assert ewc.describe().count(".") == 1
+
+
+def test_importing_the_package_loads_torch_alone():
+    heavy = "{'pandas', 'matplotlib', 'ipywidgets', 'sklearn', 'torchvision'}"
+    assert run(sys.executable, "-c", f"import sys, ewc_nb; print({heavy} & set(sys.modules))") == "set()\n"
+
+
+def test_imports_run_one_way():
+    order = ["fisher", "ewc", "auditing", "experiments", "plots", "widgets", "teaching", "cli"]
+    for rank, layer in enumerate(order):
+        files = [*(ROOT / "ewc_nb" / layer).rglob("*.py")] or [ROOT / "ewc_nb" / f"{layer}.py"]
+        text = "".join(file.read_text("utf-8") for file in files)
+        assert [later for later in order[rank + 1 :] if f"ewc_nb.{later}" in text] == [], layer
