@@ -7,9 +7,9 @@ from typing import Any
 
 from ewc_nb.ewc import FAMILIES, check_lambda
 from ewc_nb.experiments.controls import CONTROLS, Control
+from ewc_nb.experiments.csvfile import OUR_NAME
 from ewc_nb.experiments.presets import Preset
 from ewc_nb.experiments.runs import Run
-from ewc_nb.experiments.schema import NO_EWC
 from ewc_nb.fisher import Batched, Exact, Recipe
 from ewc_nb.fisher.estimators import check_count, check_recipe, name_of
 
@@ -25,7 +25,7 @@ def parse_estimator(text: str, preset: Preset) -> Recipe | Control:
     if name in short:
         return short[name]
     if match := re.fullmatch(r"(EXACT|SAMPLE|EMPIRICAL)(?:\((?:N=)?(-?\d+)\))?", name):
-        return FAMILIES[match[1]](match[2] and int(match[2]))
+        return FAMILIES[match[1]](int(match[2])) if match[2] else FAMILIES[match[1]]()
     if match := re.fullmatch(r"BATCHED\((?:B=)?(-?\d+)(,SUM)?(,UNSHUFFLED)?\)", name):
         return Batched(int(match[1]), "sum" if match[2] else "mean", shuffle=not match[3])
     raise ValueError(
@@ -49,8 +49,9 @@ def choose_estimators(estimators: Any, preset: Preset) -> list[Recipe | Control]
         elif not isinstance(estimator, Control):
             check_recipe(estimator)
         name = name_of(estimator)
-        reserved = callable(estimator) and name in (NO_EWC, *FAMILIES, *map(str, CONTROLS))
-        if reserved or chosen.setdefault(name, estimator) != estimator:
+        if callable(estimator) and OUR_NAME.fullmatch(name):
+            raise ValueError(f"The name {name!r} is taken. Results go by name, so rename your function.")
+        if chosen.setdefault(name, estimator) != estimator:
             raise ValueError(
                 f"Two estimators are called {name!r}. Results go by name, so rename your function."
             )

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ewc_nb.experiments.schema import COLUMNS, FORMAT
 MAX_BYTES = 50_000_000
 HEADER = ",".join(COLUMNS) + "\n"
 FORMULA_STARTS = tuple("=+-@\t\r'")
+OUR_NAME = re.compile(r"(no ewc|exact|sample|empirical|batched|uniform|shuffled)(| \(.*\))", re.IGNORECASE)
 TRUTH = {"true": True, "1": True, "false": False, "0": False}
 OPTIONAL = ("n", "b", "accuracy", "learned", "trace", "seconds")
 
@@ -46,7 +48,10 @@ def from_cell(column: str, cell: str, decimal_comma: bool) -> Any:
         cell = cell[1:] if cell.startswith("'") else cell
         if column == "status" and cell.lower() not in ("ok", "diverged"):
             raise ValueError("it must be ok or diverged")
-        return cell.lower() if column in ("preset", "status", "settings", "data") else cell
+        if column in ("estimator", "family") and (name := OUR_NAME.fullmatch(cell)):
+            return name[1].upper() + name[2].lower()
+        keeps_case = column in ("estimator", "family") or "(" in cell  # a user's function, or a GPU's name
+        return cell if keeps_case else cell.lower()
     if kind == "bool":
         if cell.lower() not in TRUTH:
             raise ValueError("it must be True or False")

@@ -1,10 +1,17 @@
 """From rows of runs to curves and tables. Accuracies here are in percent, as the paper prints them."""
 
+import re
+
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from ewc_nb.experiments.schema import NO_EWC, by_task
+
+
+def without_size(estimator: str) -> str:
+    """The name without the value of n or b, which differs between presets: "EXACT (n)"."""
+    return re.sub(r"=\d+", "", estimator)
 
 
 def comparable(runs: pd.DataFrame) -> pd.DataFrame:

@@ -119,7 +119,8 @@ def indices_of(loader: DataLoader[Any]) -> Any:
 def examples_of(data: Any, any_order: bool) -> Examples:
     """A stream is held in memory only if it must be read in `any_order`."""
     options: dict[str, Any] = {"collate_fn": default_collate}
-    dataset, loader = (data.dataset, data) if isinstance(data, DataLoader) else (data, None)
+    loader = data if isinstance(data, DataLoader) else None
+    dataset: Any = data if loader is None else loader.dataset
     if loader is not None:
         if loader.batch_sampler is None:
             raise ValueError(

@@ -8,6 +8,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from ewc_nb.plots.style import DARK, GREY, LOOKS, NEW, OLD, decades, figure, look
 
@@ -41,10 +42,16 @@ def plot_lines(x: Any, series: Mapping[str, Any], log: str = "", **labels: Any) 
     return fig
 
 
-def plot_bars(values: Mapping[str, float], form: str = "{:.1f}", **labels: Any) -> Figure:
+def plot_bars(values: Mapping[str, float], form: str = "{:.1f}", log: bool = False, **labels: Any) -> Figure:
     fig, ax = figure(height=1.1 + 0.45 * len(values), width=7)
     colors = [look(name)["color"] if name.startswith(tuple(LOOKS)) else GREY for name in values]
-    ax.bar_label(ax.barh(list(values), list(values.values()), color=colors), fmt=form, padding=3)
+    lengths = np.log10(list(values.values())) if log else list(values.values())
+    bars = ax.barh(list(values), lengths, color=colors)
+    ax.bar_label(bars, [form.format(value) for value in values.values()], padding=3)
+    if log:
+        decades(ax.xaxis)
+    elif "%" in form:
+        ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.invert_yaxis()
     ax.margins(x=0.15)
     ax.set(**labels)

@@ -59,7 +59,8 @@ def png(fig: Figure, draw: bool = True) -> bytes:
 
 
 def look(estimator: str) -> dict[str, Any]:
-    known = LOOKS.get(estimator.partition("=")[0]) or LOOKS.get(estimator.partition(" (")[0])
+    """Also for a label that only starts with an estimator's name."""
+    known = LOOKS.get(max((name for name in LOOKS if estimator.startswith(name)), key=len, default=""))
     color, marker = known or OTHER_LOOKS[zlib.crc32(estimator.encode()) % len(OTHER_LOOKS)]
     return {"color": color, "marker": marker}
 

@@ -1,17 +1,18 @@
 """Accuracy against λ, as in the paper's Figure 1, and the panels that the λ slider drives."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ewc_nb.experiments.presets import TASKS
 from ewc_nb.experiments.schema import NO_EWC, by_task
-from ewc_nb.experiments.summary import curves
+from ewc_nb.experiments.summary import curves, without_size
 from ewc_nb.plots.style import DARK, DRAWING, GREY, decades, figure, look, png, power
 
 
@@ -23,6 +24,7 @@ def by_estimator(means: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def draw_curves(ax: Axes, means: pd.DataFrame, paper: pd.DataFrame | None = None) -> None:
+    means = means.dropna(subset="percent").reindex(columns=["estimator", "lam", "percent", "sem"])
     for name, curve in by_estimator(means).items():
         x, y, sem = np.log10(curve.lam), curve.percent, curve["sem"].fillna(0)
         ax.plot(x, y, label=name, markersize=4, **look(name))
@@ -45,9 +47,9 @@ def legend_below(fig: Figure) -> None:
     found: dict[str, Any] = {}
     for ax in fig.axes:
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
-            short = label.partition("=")[0]
+            short = without_size(label)
             differs = short in found and found[short][1] != label
-            found[short] = (handle, f"{short})" if differs else label)
+            found[short] = (handle, short if differs else label)
     if found:
         handles, labels = zip(*found.values(), strict=True)
         fig.legend(
@@ -55,13 +57,11 @@ def legend_below(fig: Figure) -> None:
         )
 
 
-def plot_sweeps(
-    panels: Mapping[str, pd.DataFrame], paper: pd.DataFrame | None = None, sharey: bool = True
-) -> Figure:
-    """A panel for each title and its runs. Bands are one standard error over seeds."""
-    fig, axes = figure(len(panels), height=4.2, sharey=sharey, squeeze=False)
+def plot_sweeps(panels: Mapping[str, pd.DataFrame]) -> Figure:
+    """A panel for each title and its runs, or the paper's curves. Bands are one standard error over seeds."""
+    fig, axes = figure(len(panels), height=4.2, sharex=True, sharey=True, squeeze=False)
     for ax, (title, runs) in zip(axes[0], panels.items(), strict=True):
-        draw_curves(ax, curves(runs), paper)
+        draw_curves(ax, runs if "percent" in runs else curves(runs))
         ax.set_title(title)
     legend_below(fig)
     return fig
@@ -113,7 +113,7 @@ class SweepFigure:
             ]
         trade.margins(0.1, 0.2)
         legend_below(self.fig)
-        self.canvas: Any = self.fig.canvas
+        self.canvas = cast(FigureCanvasAgg, self.fig.canvas)
         with DRAWING:
             self.label.set_text("Each task")
             self.label.set_alpha(0)  # takes up its space in the layout, but stays out of the background
@@ -154,7 +154,7 @@ def plot_paired(panels: Mapping[str, pd.DataFrame]) -> Figure:
             ax.errorbar(row.difference, -i, xerr=row.margin, capsize=4, **look(str(name)))
         ax.axvline(0, color=DARK, linewidth=1)
         ax.set_yticks(
-            -np.arange(len(table)), [name.partition("=")[0] + ")" * ("=" in name) for name in table.index]
+            -np.arange(len(table)), table.index.map(without_size)
         )
         ax.set(title=title, ylim=(0.5 - len(table), 0.5))
     fig.supxlabel("accuracy minus EXACT's, in points, with a 95% interval", fontsize=10)

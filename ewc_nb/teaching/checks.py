@@ -98,7 +98,7 @@ def logistic_fisher(answer: Answer) -> None:
         "The gradient has a factor x, and it gets squared too.": p * (1 - p) * x,
         "The gradient with respect to w has a factor x.": p * (1 - p),
     }
-    expect(answer(w.detach(), x), right.detach(), mistakes)
+    expect(answer(w.detach(), x), right, mistakes)
 
 
 def fisher_from_kl(answer: Answer) -> None:

@@ -39,7 +39,8 @@ def markdown(source: str) -> str:
 
 def make_slider() -> tuple[str, dict[str, bytes]]:
     """The slider's HTML, and a frame for each stored sweep and λ, drawn by the widget's own figure."""
-    sweeps, frames = [], {}
+    sweeps = []
+    frames: dict[str, bytes] = {}
     for preset in stored_presets():
         for normalize in (False, True):
             runs = load_results(preset, normalize=normalize)

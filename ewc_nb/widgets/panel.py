@@ -118,7 +118,7 @@ class Explorer(Panel):
             self.status.value = "&nbsp;"
 
 
-def explore(draw: Callable[..., Figure], **controls: Any) -> Explorer:
+def explore(draw: Callable[..., Figure], /, **controls: Any) -> Explorer:
     """Controls for the keyword arguments of `draw`. Where nobody is watching, each is tried out at once."""
     for control in controls.values():
         if isinstance(control, w.SelectionSlider):

@@ -20,7 +20,7 @@ from ewc_nb.experiments.presets import PRESETS, Preset, get_preset
 from ewc_nb.experiments.results import load_results, select, stored_presets
 from ewc_nb.experiments.runs import Row
 from ewc_nb.experiments.schema import NO_EWC, key_of
-from ewc_nb.experiments.summary import caption
+from ewc_nb.experiments.summary import caption, without_size
 from ewc_nb.fisher.estimators import name_of
 from ewc_nb.plots.style import power
 from ewc_nb.plots.sweep import SweepFigure
@@ -141,8 +141,8 @@ class SweepWidget(Panel):
         self.controls["paper"].disabled = quoted is None or quoted.empty
         overlay = quoted if self.value("paper") and not self.controls["paper"].disabled else None
         if overlay is not None:
-            kinds = {name_of(e).partition("=")[0] for e in self.ticked()}
-            overlay = overlay[overlay.estimator.str.partition("=")[0].isin(kinds)]
+            kinds = {without_size(name_of(e)) for e in self.ticked()}
+            overlay = overlay[overlay.estimator.map(without_size).isin(kinds)]
             about += " Dotted: read off the paper's figure, at its full size, 30 seeds."
         source = "LIVE" if live else "STORED"
         self.banner.value = f"<b>{source}</b> · {escape(about)}"

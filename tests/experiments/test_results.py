@@ -1,0 +1,141 @@
+import csv
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+
+from ewc_nb import load_results
+from ewc_nb.experiments import csvfile
+from ewc_nb.experiments.saving import save
+from ewc_nb.experiments.summary import best, curves, half_rise, paired
+
+# Written out in full, so that a change to the format cannot pass unnoticed.
+FORMAT_1 = (
+    "format,preset,estimator,family,n,b,normalize,lam,seed,status,accuracy,"
+    "accuracy_1,accuracy_2,accuracy_3,accuracy_4,accuracy_5,learned_1,learned_2,learned_3,learned_4,learned_5,"
+    "trace_1,trace_2,trace_3,trace_4,trace_5,seconds,settings,data,device,versions\n"
+    '1,digits,"BATCHED (b=32, sum)",BATCHED,,32,False,1e+13,0,ok,0.8,0.6,0.7,0.8,0.9,1,1,1,1,1,1,'
+    "1.5e-07,2,3,4,5,0.25,mlp steps=200 lr=0.003,digits:abc,cpu,ewc-nb 0.1.0 torch 2.14.1\n"
+    "1,digits,EXACT (n=12),EXACT,12,,True,0.1,1,diverged,,,,,,,1,,,,,"
+    "0.5,,,,,0.25,mlp steps=200 lr=0.003,digits:abc,cpu,ewc-nb 0.1.0 torch 2.14.1\n"
+)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content=FORMAT_1, name="runs.csv"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+def test_format_1_opens_whole(write):
+    runs = load_results(write())
+    assert runs.loc[0, ["estimator", "b", "lam", "accuracy_2", "trace_1"]].tolist() == [
+        *("BATCHED (b=32, sum)", 32, 1e13, 0.7, 1.5e-7)
+    ]
+    assert runs.loc[1, ["n", "normalize", "status"]].tolist() == [12, True, "diverged"]
+    assert csvfile.HEADER + csvfile.to_text(runs.to_dict("records")) == FORMAT_1
+
+
+def resaved(delimiter=",", cell=str, order=1):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(map(cell, row[::order]) for row in csv.reader(FORMAT_1.splitlines()))
+    return text.getvalue()
+
+
+SPREADSHEETS = {
+    "crlf": resaved(),
+    "semicolons": resaved(";"),
+    "decimal commas": resaved(";", lambda c: c.replace(".", ",") if c[:1].isdigit() else c),
+    "tabs in utf-16": resaved("\t").encode("utf-16"),
+    "byte-order mark": FORMAT_1.encode("utf-8-sig"),
+    "title and blank rows": "My results,,\n\n" + FORMAT_1.replace("\n", "\n,,,\n\n"),
+    "upper case": FORMAT_1.upper(),
+    "lower case": FORMAT_1.lower(),
+    "columns reversed": resaved(order=-1),
+    "two files pasted together": FORMAT_1 * 2,
+}
+
+
+@pytest.mark.parametrize("name", SPREADSHEETS)
+def test_a_trip_through_a_spreadsheet_changes_nothing(write, name):
+    found, expected = load_results(write(SPREADSHEETS[name], "other.csv")), load_results(write())
+    pd.testing.assert_frame_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b\n1,2\n", "not a results file"),
+        (FORMAT_1.replace("\n1,", "\n2,"), "format 2. Upgrade"),
+        (FORMAT_1.replace("ok,0.8", "ok,80%"), "line 2: accuracy is '80%'"),
+        (FORMAT_1.replace("ok,0.8", "ok,80"), "out of range"),
+        (FORMAT_1.replace("ok,0.8", "ok,"), "no accuracy"),
+        (FORMAT_1.replace("seconds", "time"), "exactly once: seconds"),
+        (FORMAT_1[:-60], "line 3"),
+        (("é" + FORMAT_1).encode("cp1252"), "CSV UTF-8"),
+    ],
+)
+def test_damage_is_named(write, content, message):
+    with pytest.raises(ValueError, match=message):
+        load_results(write(content))
+
+
+def test_a_file_above_the_limit_is_refused_unread(write):
+    with (path := write()).open("r+b") as file:
+        file.truncate(csvfile.MAX_BYTES + 1)
+    with pytest.raises(ValueError, match="limit is 50 MB"):
+        load_results(path)
+
+
+def test_the_same_run_from_two_machines_counts_once(write, tmp_path):
+    paths = write(), write(FORMAT_1.replace("ok,0.8", "ok,0.81").replace("cpu", "cuda"), "second.csv")
+    write(FORMAT_1.replace(",0,ok", ",7,ok"), "third.CSV")
+    write("name,grade\n", "marks.csv")
+    assert len(load_results(*paths)) == len(load_results(paths)) == 2
+    with pytest.warns(UserWarning, match=r"marks\.csv is not a results file"):
+        assert sorted(load_results(tmp_path).seed) == [0, 1, 7]
+
+
+@pytest.mark.parametrize(("old", "new"), [("steps=200", "steps=100"), ("digits:abc", "digits:xyz")])
+def test_other_settings_or_data_are_named_and_kept_apart(write, old, new):
+    with pytest.warns(UserWarning, match=new):
+        runs = load_results(write(), write(FORMAT_1.replace(old, new), "other.csv"))
+    assert runs.preset.value_counts().tolist() == [2, 2]
+    with pytest.raises(ValueError, match="mix the presets"):
+        curves(runs)
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+a", "-a", "@a", "'quoted"])
+def test_text_never_becomes_a_formula(write, tmp_path, name):
+    save(tmp_path / "out.csv", load_results(write()).assign(estimator=name).to_dict("records"))
+    assert set(pd.read_csv(tmp_path / "out.csv").estimator) == {"'" + name}
+    assert set(load_results(tmp_path / "out.csv").estimator) == {name}
+
+
+def test_missing_sources_are_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="neither a file, a folder nor a preset"):
+        load_results("minst")
+    with pytest.raises(FileNotFoundError, match="holds no results"):
+        load_results(tmp_path)
+    with pytest.raises(ValueError, match="No cifar10 sweep is stored"):
+        load_results("cifar10")
+
+
+def test_summaries_against_plain_arithmetic():
+    runs = load_results("digits")
+    table = best(runs)
+    top = {
+        name: 100 * runs[(runs.estimator == name) & (runs.lam == lam)].sort_values("seed").accuracy.to_numpy()
+        for name, lam in table.lam.items()
+    }
+    assert table.percent["SAMPLE"] == approx(100 * runs.query("estimator == 'SAMPLE'").groupby("lam").accuracy.mean().max())
+    assert table["sem"]["SAMPLE"] == approx(top["SAMPLE"].std(ddof=1) / np.sqrt(30))
+    gaps = top["SAMPLE"] - top["EXACT"]
+    assert paired(runs).loc["SAMPLE"].tolist() == approx([gaps.mean(), 2.045 * gaps.std(ddof=1) / np.sqrt(30)], rel=1e-3)
+    assert half_rise(pd.DataFrame({"lam": [1, 10, 100], "percent": [80, 84, 100]}), 80) == approx(1.375)

@@ -1,0 +1,139 @@
+"""A sweep loses nothing, whatever happens to it."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+from ewc_nb import load_results, sweep
+from ewc_nb.experiments import workers
+from ewc_nb.experiments.schema import RUN
+from helpers import TINY, command, run
+
+SMALL = "sweep", "--estimators", "exact", "--lambdas", "10", "--device", "cpu", "--seeds"
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_rows(path):
+    return path.exists() and len(path.read_text().splitlines()) > 1
+
+
+def measured(runs):
+    return runs.drop(columns="seconds").sort_values(RUN, ignore_index=True)
+
+
+def test_only_unfinished_runs_are_trained(tmp_path, monkeypatch):
+    out, trained, later_tasks = tmp_path / "runs.csv", [], workers.later_tasks
+    first = sweep(TINY, seeds=1, out=out, progress=False)
+
+    def spy(preset, data, start, runs, tick):
+        trained.extend(runs)
+        return later_tasks(preset, data, start, runs, tick)
+
+    monkeypatch.setattr(workers, "later_tasks", spy)
+    both = sweep(TINY, seeds=2, out=out, progress=False)
+    assert [run.seed for run in trained] == [1] * 11
+    pd.testing.assert_frame_equal(both[:11], first)
+    pd.testing.assert_frame_equal(measured(load_results(out)), measured(both))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_the_same_command_resumes_after_a_signal(tmp_path, name):
+    out = tmp_path / "runs.csv"
+    same = command(*SMALL, 8, "--out", out)
+    # A shell that starts the tests in the background tells them to ignore Ctrl-C.
+    hear = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(same, stderr=subprocess.PIPE, text=True, preexec_fn=hear) as process:
+        wait_until(lambda: has_rows(out))
+        process.send_signal(getattr(signal, name))
+        said = process.communicate(timeout=60)[1]
+    assert "Traceback" not in said
+    assert ("the same command goes on" in said) == (name == "SIGINT")
+    saved = out.read_text()
+    assert 0 < len(load_results(out)) < 16
+    run(*same)
+    assert out.read_text().startswith(saved)
+    assert len(pd.read_csv(out)) == len(load_results(out)) == 16
+
+
+def test_a_full_disk_keeps_the_earlier_rows(tmp_path, monkeypatch):
+    out = tmp_path / "runs.csv"
+    sweep(TINY, seeds=1, out=out, progress=False)
+    saved = out.read_bytes()
+
+    def fsync(descriptor):
+        if os.fstat(descriptor).st_size > len(saved):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        with pytest.raises(OSError, match=r"No space left.*rows are safe"):
+            sweep(TINY, seeds=2, out=out, progress=False)
+    assert out.read_bytes() == saved
+    sweep(TINY, seeds=2, out=out, progress=False)
+    assert len(load_results(out)) == 22
+
+
+def test_two_sweeps_share_one_file(tmp_path):
+    out = tmp_path / "runs.csv"
+    processes = [subprocess.Popen(command(*SMALL, 4, "--first-seed", k, "--out", out)) for k in (0, 2)]
+    assert [process.wait(120) for process in processes] == [0, 0]
+    assert len(pd.read_csv(out)) == len(load_results(out)) == 12
+
+
+def test_other_settings_are_not_mixed_in(tmp_path):
+    out = tmp_path / "runs.csv"
+    sweep(TINY, seeds=1, lambdas=1, out=out, progress=False)
+    with pytest.raises(ValueError, match=r"other settings.*steps=12.*steps=5"):
+        sweep(replace(TINY, steps=5), out=out)
+
+
+@pytest.mark.parametrize("content", [b"my thesis", b"a,b\n1,2\n", b"\x89PNG\xff\x00"])
+def test_another_file_is_never_overwritten(tmp_path, content):
+    out = tmp_path / "precious.csv"
+    out.write_bytes(content)
+    with pytest.raises(ValueError, match=r"precious\.csv is not"):
+        sweep(TINY, out=out)
+    assert out.read_bytes() == content
+
+
+@pytest.mark.slow
+def test_a_cluster_that_loses_a_worker_gives_the_local_rows(tmp_path):
+    from distributed import Client
+
+    def dask(*args):
+        local = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
+        shared = "--scheduler-file", tmp_path / "scheduler.json"
+        return subprocess.Popen([sys.executable, "-m", "dask", *args, *local, *shared], cwd=tmp_path)
+
+    out = tmp_path / "cluster.csv"
+    processes = [dask("scheduler", "--port", "0")]
+    processes += [dask("worker", "--nthreads", "1", "--no-nanny", "--name", name) for name in ("kept", "killed")]
+    try:
+        with Client(scheduler_file=tmp_path / "scheduler.json", timeout=60) as client:
+            client.wait_for_workers(2, timeout=60)
+            names = {w["name"]: address for address, w in client.scheduler_info()["workers"].items()}
+            processes.append(subprocess.Popen(command(*SMALL, 8, "--out", out, "--scheduler", client.scheduler.address)))
+            wait_until(lambda: has_rows(out) and client.processing()[names["killed"]])
+            processes[2].kill()
+            assert len(load_results(out)) < 16
+            assert processes[3].wait(300) == 0
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    local = sweep("digits", seeds=8, estimators="exact", lambdas=10, device="cpu", progress=False)
+    pd.testing.assert_frame_equal(measured(load_results(out)), measured(local), rtol=0.02)

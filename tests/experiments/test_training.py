@@ -1,0 +1,142 @@
+"""The stacked trainer against the plain loop, and the presets against the paper's protocol."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from pytest import approx
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from ewc_nb import EWC, Exact, fisher_diagonal, sweep
+from ewc_nb.experiments import workers
+from ewc_nb.experiments.controls import CONTROLS, scramble
+from ewc_nb.experiments.data import Data, Task, load_data, split_tasks
+from ewc_nb.experiments.models import make_model
+from ewc_nb.experiments.presets import PRESETS
+from ewc_nb.experiments.runs import Run, first_task, later_tasks, model_for
+from ewc_nb.experiments.schema import by_task
+from ewc_nb.experiments.snapshots import entries, trained
+from ewc_nb.experiments.stack import stack_of, stiffen, train_stack
+from ewc_nb.experiments.training import batches, train_run
+from ewc_nb.fisher import trace
+from helpers import TINY
+from recipes import like
+
+CNN = replace(PRESETS["cifar10-small"], steps=3, batch=4, n=3, b=4)
+
+
+def images():
+    return Data(*((torch.rand(60, 3, 32, 32), torch.arange(60) % 10) for _ in range(2)), "random")
+
+
+@pytest.mark.parametrize("preset", [TINY, CNN], ids=["mlp", "cnn"])
+def test_a_stack_equals_its_runs_in_the_plain_loop(preset):
+    data = (load_data(preset) if preset is TINY else images()).to("cpu", torch.float64)
+    runs = [Run(None, 0.0, 3), Run(Exact(), 50.0, 3, normalize=True)]
+    runs += [Run(estimator, 10.0**k, 3) for k, estimator in enumerate(preset.estimators)]
+    first = first_task(preset, data, 3)
+    rows = later_tasks(preset, data, first, runs)
+    rows += later_tasks(preset, data, first, runs[-1:])  # a stack of one takes another path
+    for run, row in zip(runs + runs[-1:], rows, strict=True):
+        model = model_for(preset, data, 3)
+        ewc = run.estimator and EWC(model, run.lam, estimator=run.estimator, normalize=run.normalize, seed=3)
+        accuracies = train_run(model, split_tasks(data, 3), preset, 3, ewc)
+        assert [row[c] for c in by_task("accuracy")] == accuracies[-1].tolist()
+        assert [row[c] for c in by_task("learned")] == accuracies.diag().tolist()
+        if ewc:  # a trace depends on every weight, and is not rounded as an accuracy is
+            assert [row[c] for c in by_task("trace")] == approx(ewc.traces, rel=1e-7)
+
+
+def test_a_run_does_not_depend_on_its_neighbours_or_the_users_generator():
+    crowd = sweep(TINY, seeds=[0, 1], progress=False)
+    torch.manual_seed(99)
+    before = torch.get_rng_state()
+    alone = sweep(TINY, seeds=[1], estimators="sample", lambdas=1e4, progress=False).iloc[-1]
+    assert torch.equal(torch.get_rng_state(), before)
+    same = crowd.query("seed == 1 and estimator == 'SAMPLE' and lam == 1e4").iloc[0]
+    measured = by_task("accuracy") + by_task("trace")
+    assert alone[measured].tolist() == approx(same[measured].tolist(), rel=1e-3)
+
+
+def test_a_users_function_is_swept_beside_the_estimators():
+    runs = sweep(TINY, seeds=1, estimators=["empirical", like()], lambdas=10, progress=False)
+    assert runs.estimator.tolist() == ["NO EWC", "EMPIRICAL", "recipe"]
+    assert runs.trace_5[2] == approx(runs.trace_5[1], rel=1e-2)
+
+
+def test_a_diverged_run_is_recorded_and_stops_no_other():
+    runs = sweep(TINY, seeds=1, estimators="exact", lambdas=[1, 1e300], progress=False)
+    assert runs.status.tolist() == ["ok", "ok", "diverged"]
+    assert runs.accuracy.isna().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("control", CONTROLS, ids=str)
+def test_controls_keep_exacts_trace_and_leave_later_heads_free(control):
+    model, task = trained(TINY)
+    exact = fisher_diagonal(model, task.train, classes=task.classes)
+    found = scramble(exact, control, task.classes, torch.Generator().manual_seed(0))
+    assert trace(found) == approx(trace(exact), rel=1e-5)
+    others = [c for c in range(10) if c not in task.classes]
+    assert not found["4.weight"][others].any()
+    assert not found["4.bias"][others].any()
+    if control.family == "UNIFORM":
+        assert len(entries(found).unique()) == 2
+    else:
+        assert torch.equal(entries(found).sort().values, entries(exact).sort().values)
+        assert not torch.equal(entries(found), entries(exact))
+
+
+@pytest.mark.parametrize(("name", "parameters", "batch"), [("mnist", 478_410, 128), ("cifar10", 1_094_770, 256)])
+def test_the_papers_protocol(name, parameters, batch):
+    preset = PRESETS[name]
+    assert sum(p.numel() for p in make_model(preset, 0).parameters()) == parameters
+    assert (preset.steps, preset.batch, preset.lr, preset.n, preset.b) == (2000, batch, 0.001, 500, 128)
+    assert preset.lambdas == tuple(10.0**k for k in range(14))
+
+
+def test_batches_are_shuffled_epochs_of_the_tasks_classes():
+    data, preset = load_data(TINY), replace(TINY, batch=100)
+    tasks = split_tasks(data, 0)
+    assert sorted(c for task in tasks for c in task.classes) == list(range(10))
+    assert [task.classes for task in tasks] != [task.classes for task in split_tasks(data, 1)]
+    rows = batches(tasks[0], preset, 0)
+    assert rows.shape == (12, 100)
+    assert set(data.train[1][rows].flatten().tolist()) == set(tasks[0].classes)
+    assert [len(epoch.unique()) for epoch in rows.split(2)] == [200] * 6
+
+
+def test_stacks_shrink_to_the_free_memory(monkeypatch):
+    assert workers.capacity(TINY, load_data(TINY))[1] > 10
+    monkeypatch.setattr(workers, "free_memory", lambda device: 10**5)
+    assert workers.capacity(TINY, load_data(TINY)) == (1, 1)
+
+
+@pytest.mark.parametrize("preset", [TINY, CNN, PRESETS["cifar10"]], ids=lambda preset: preset.network)
+@pytest.mark.parametrize("runs", [1, 3])
+def test_the_step_loop_mixes_no_devices_and_reads_nothing_back(preset, runs):
+    """Fake tensors on the meta device refuse CPU tensors, as a GPU does, and have no values to read."""
+    model = make_model(preset, 0).to("meta")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        x = torch.empty((8, 64) if preset is TINY else (8, 3, 32, 32), device="meta")
+        rows = torch.empty(8, dtype=torch.long, device="meta")
+        task = Task([0, 1], Data((x, rows), (x, rows), "fake"), rows, rows)
+        stack, ticks = stack_of(model).repeated(runs), []
+        stiffen(model, stack, 0, {name: p.detach() for name, p in model.named_parameters()}, 1.0)
+        train_stack(model, stack, task, rows.view(2, 4), 0.001, lambda: ticks.append(1))
+    assert len(ticks) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.data
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("mnist", [60_000, 10_000]), ("cifar10", [50_000, 10_000]), ("cifar10-small", [5120, 5120])]
+)
+def test_a_few_steps_on_the_real_data(name, sizes):
+    preset = replace(PRESETS[name], steps=3)
+    data = load_data(preset)
+    assert [len(data.train[1]), len(data.test[1])] == sizes
+    assert (data.train[0].min(), data.train[0].max()) == (0, 1)
+    few = replace(data, test=tuple(t[:: sizes[1] // 200] for t in data.test))
+    (row,) = later_tasks(preset, few, first_task(preset, few, 0), [Run(Exact(16), 100.0, 0)])
+    assert row["status"] == "ok"
+    assert all(row[c] > 0 for c in by_task("trace"))

@@ -1,0 +1,70 @@
+import socket
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ewc_nb import load_results
+from ewc_nb.cli import main
+from ewc_nb.experiments.data import Data
+from ewc_nb.experiments.presets import PRESETS
+from ewc_nb.experiments.runs import Run
+from ewc_nb.experiments.sweeps import time_warning
+
+
+def test_a_sweep_shows_its_device_and_progress_and_writes_rows_that_describe_themselves(tmp_path, capsys):
+    out = tmp_path / "new folder" / "runs.csv"
+    options = "--seeds 1 --first-seed 4 --estimators exact,batched(b=8,sum) --lambdas 1 1e3 --normalize --device cpu"
+    assert main(["sweep", *options.split(), "--out", str(out)]) == 0
+    said = capsys.readouterr()
+    assert "digits on cpu: 5 runs" in said.err
+    assert "left" in said.err
+    assert "best lambda" in said.out
+    runs = load_results(out).query("lam > 0")
+    assert set(runs.estimator) == {"EXACT", "BATCHED (b=8, sum)"}
+    assert runs.drop(columns=["n", "b"]).notna().all(axis=None)
+    assert (runs.seed == 4).all()
+    assert runs["normalize"].all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--preset imagenet", "Choose one of: digits"),
+        ("--device cuda:99", "no device 'cuda:99'"),
+        ("--device tpu", "no device 'tpu'"),
+        ("--lambdas -1e3", "λ must be"),
+        ("--lambdas 1 nan", "λ must be"),
+        ("--lambdas inf", "λ must be"),
+        ("--lambdas many", "λ must be"),
+        ("--seeds 0", "--seeds must be"),
+        ("--seeds 1000000000", "fewer seeds"),
+        ("--first-seed -1", "seed must be"),
+        ("--estimators exactt", "no estimator 'exactt'"),
+        ("--estimators exact(n=0)", "n must be"),
+        ("--preset mnist", "ewc-nb download mnist"),
+        ("--preset cifar10-small", "cifar-10-python.tar.gz in"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, capsys, monkeypatch, options, message):
+    monkeypatch.setenv("EWC_NB_DATA", str(tmp_path))
+    assert main(["sweep", *options.split(), "--out", str(tmp_path / "runs.csv")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_scheduler_that_does_not_answer(tmp_path, capsys):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        assert main(["sweep", "--scheduler", address, "--out", str(tmp_path / "runs.csv")]) == 1
+    assert "No Dask scheduler answers" in capsys.readouterr().err
+
+
+def test_cifar10_on_a_cpu_states_its_time():
+    data = Data(*((torch.rand(20, 3, 32, 32), torch.arange(20) % 10) for _ in range(2)), "random")
+    runs = [Run(None, 0.0, 0)]
+    assert "hours" in time_warning(replace(PRESETS["cifar10"], batch=2), data, runs)
+    assert time_warning(PRESETS["cifar10-small"], data, runs) == ""
