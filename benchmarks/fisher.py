@@ -68,9 +68,7 @@ class Batches(DataLoader):
 
 def by_nngeometry(model, x, size):
     layers = LayerCollection.from_model(model)
-    return FIM(
-        model, Batches(x, size), PMatDiag, variant="classif_logits", layer_collection=layers
-    ).get_diag()
+    return FIM(model, Batches(x, size), PMatDiag, variant="classif_logits", layer_collection=layers).get_diag()
 
 
 def flat(fisher):
@@ -103,9 +101,7 @@ def compare(name):
     print("  " + ", ".join(f"{k} {t:.2f} s" for k, t in times.items()))
     report("of one gradient pass", times["ours"] / times["gradient pass"], at_most=most)
     report("against the loop", times["loop"] / times["ours"], at_least=against_loop)
-    report(
-        "against the faster peer", min(times["BackPACK"], times["NNGeometry"]) / times["ours"], against_peers
-    )
+    report("against the faster peer", min(times["BackPACK"], times["NNGeometry"]) / times["ours"], against_peers)
 
 
 if __name__ == "__main__":

@@ -38,11 +38,7 @@ def run_sweep(args: argparse.Namespace) -> None:
     diverged = int((runs.status != "ok").sum())
     if diverged < len(runs):
         table = best(runs).rename(columns={"lam": "best lambda", "percent": "accuracy (%)"}).rename_axis(None)
-        print(
-            table.to_string(
-                formatters={"best lambda": "{:g}".format}, float_format="{:.2f}".format, na_rep=""
-            )
-        )
+        print(table.to_string(formatters={"best lambda": "{:g}".format}, float_format="{:.2f}".format, na_rep=""))
     print(f"{len(runs)} runs are in {args.out}." + f" {diverged} of them diverged." * bool(diverged))
 
 
@@ -89,24 +85,16 @@ def run_lab(args: argparse.Namespace) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="ewc-nb", description="Lessons and sweeps on the Fisher Information in EWC."
-    )
+    parser = argparse.ArgumentParser(prog="ewc-nb", description="Lessons and sweeps on the Fisher Information in EWC.")
     parser.add_argument("--version", action="version", version=f"ewc-nb {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    lab = commands.add_parser(
-        "lab", help="open the lessons in JupyterLab", epilog="Other options go to JupyterLab."
-    )
-    lab.add_argument(
-        "folder", nargs="?", type=Path, metavar="DIR", help="copy the lessons that it lacks here first"
-    )
+    lab = commands.add_parser("lab", help="open the lessons in JupyterLab", epilog="Other options go to JupyterLab.")
+    lab.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="copy the lessons that it lacks here first")
     lab.set_defaults(run=run_lab)
 
     sweep = commands.add_parser("sweep", help="train each estimator at each lambda; the same command resumes")
-    sweep.add_argument(
-        "--preset", default="digits", metavar="NAME", help=f"{', '.join(PRESETS)} (default: digits)"
-    )
+    sweep.add_argument("--preset", default="digits", metavar="NAME", help=f"{', '.join(PRESETS)} (default: digits)")
     sweep.add_argument("--seeds", type=int, default=3, metavar="N", help="how many (default: 3)")
     sweep.add_argument("--first-seed", type=int, default=0, metavar="K", help="default: 0")
     sweep.add_argument("--out", required=True, metavar="F.csv", help="gets each run as it ends")
@@ -131,9 +119,7 @@ def make_parser() -> argparse.ArgumentParser:
     handout.add_argument("folder", type=Path, metavar="DIR")
     handout.add_argument("--solutions", action="store_true", help="keep the solutions")
     handout.add_argument("--html", action="store_true", help="write pages that need no kernel and no network")
-    handout.add_argument(
-        "--source", metavar="URL", help="where the notebooks install ewc-nb from, as on Colab"
-    )
+    handout.add_argument("--source", metavar="URL", help="where the notebooks install ewc-nb from, as on Colab")
     handout.set_defaults(run=run_handout)
 
     download = commands.add_parser("download", help="fetch and verify the data sets ahead of class")

@@ -59,9 +59,7 @@ def corner(name: str, new: Tensor, old: Tensor) -> Tensor:
 
 def method(estimator: Recipe, counts: list[int | None]) -> str:
     if not isinstance(estimator, Estimator):
-        return (
-            f"by our own function {name_of(estimator)}, which decides the labels, examples, batches and mode"
-        )
+        return f"by our own function {name_of(estimator)}, which decides the labels, examples, batches and mode"
     n, known = getattr(estimator, "n", None), sorted({count for count in counts if count})
     number = " to ".join(f"{count:,}" for count in dict.fromkeys(known[:1] + known[-1:]))
     if n is None or (known and known[-1] < n):
@@ -191,17 +189,12 @@ class EWC:
             raise ValueError(f"This EWC state is incomplete: it lacks {', '.join(sorted(missing))}.")
         saved = dict(state["estimator"])
         if "function" in saved and not callable(self.estimator):
-            raise ValueError(
-                f"This state was made with the function {saved['function']}. Pass it as estimator=."
-            )
+            raise ValueError(f"This state was made with the function {saved['function']}. Pass it as estimator=.")
         estimator = self.estimator if "function" in saved else FAMILIES[saved.pop("family")](**saved)
         loaded = EWC(self.model, estimator=estimator, **{key: state[key] for key in SETTINGS})
         for anchor in state["anchors"]:
             fisher, theta = (
-                {
-                    name: t.to(corner(name, self.parameter(name), t).device, copy=True)
-                    for name, t in part.items()
-                }
+                {name: t.to(corner(name, self.parameter(name), t).device, copy=True) for name, t in part.items()}
                 for part in (anchor["fisher"], anchor["theta"])
             )
             loaded.anchors.append(Anchor(fisher, theta))

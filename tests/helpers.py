@@ -19,9 +19,7 @@ def assert_same(found, expected, tolerance=1e-9):
     assert floor > 0
     for name, f in expected.items():
         scale = max(float(f.abs().max()), floor)
-        torch.testing.assert_close(
-            found[name], f, rtol=0, atol=tolerance * scale, msg=lambda m, n=name: f"{n}: {m}"
-        )
+        torch.testing.assert_close(found[name], f, rtol=0, atol=tolerance * scale, msg=lambda m, n=name: f"{n}: {m}")
 
 
 def randomized(model):

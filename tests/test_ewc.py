@@ -59,9 +59,7 @@ def test_a_head_may_grow_but_not_shrink():
         ewc.penalty()
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"), [({"combine": "separate"}, 6), ({}, 2), ({"gamma": 0.5}, 1.75)]
-)
+@pytest.mark.parametrize(("options", "expected"), [({"combine": "separate"}, 6), ({}, 2), ({"gamma": 0.5}, 1.75)])
 def test_several_tasks(options, expected):
     model = Net(None, theta=nn.Parameter(torch.zeros(1)))
     ewc = EWC(model, 1.0, estimator=constant(1.0, 3.0), **options)

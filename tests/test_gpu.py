@@ -54,7 +54,14 @@ def test_no_step_waits_for_the_host(preset):
     stack = stack_of(model).repeated(4)
     stiffen(model, stack, 0, fisher_diagonal(model, task.train), 1.0)
     try:  # from the end of the first step on, a synchronisation raises
-        train_stack(model, stack, task, batches(task, preset, 0), 0.01, lambda: torch.cuda.set_sync_debug_mode("error"))
+        train_stack(
+            model,
+            stack,
+            task,
+            batches(task, preset, 0),
+            0.01,
+            lambda: torch.cuda.set_sync_debug_mode("error"),
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(step == preset.steps for step in stack.steps.values())

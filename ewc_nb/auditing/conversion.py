@@ -43,9 +43,7 @@ def convert_lambda(
     source_half, target_half: whether that side's penalty is λ/2 · Σ F (θ − θ*)², as ours is, or lacks the ½.
     """
     lam, classes = check_lambda(lam), check_classes(classes)
-    a, b = (
-        fisher_diagonal(model, data, r, classes=classes, forward=forward, seed=seed) for r in (source, target)
-    )
+    a, b = (fisher_diagonal(model, data, r, classes=classes, forward=forward, seed=seed) for r in (source, target))
     for recipe, fisher in ((source, a), (target, b)):
         if not trace(fisher):
             raise ValueError(f"{name_of(recipe)} is zero everywhere on this model, so no λ converts.")

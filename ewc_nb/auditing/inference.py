@@ -130,9 +130,7 @@ def infer_scale(first: Counts, second: Counts) -> dict[str, Any]:
         for reduction, exponent in reductions.items():
             a, b = (c.total / c.b**exponent / normaliser(c) for c in (first, second))
             if close(a, b):
-                accounts.append(
-                    (not close(a, 1), reduction, words, 1.0 if close(a, 1) else float(f"{a:.4g}"))
-                )
+                accounts.append((not close(a, 1), reduction, words, 1.0 if close(a, 1) else float(f"{a:.4g}")))
     if not accounts:
         return {"normaliser": "rescales the result in a way that depends on the data"}
     _, reduction, words, constant = min(accounts, key=lambda account: account[0])

@@ -52,15 +52,11 @@ def take_reading(function: Callable[..., Any], count: int, batch_size: int, ladd
     top = 0.55 + 0.25 * torch.rand(count, 1, generator=generator)
     p = torch.cat([top, 0.65 * (1 - top), 0.35 * (1 - top)], 1)
     p = p.gather(1, torch.rand(count, CLASSES, generator=generator).argsort(1))
-    y = torch.randint(
-        CLASSES, (count,), generator=generator
-    )  # unrelated to p, so that the two can be told apart
+    y = torch.randint(CLASSES, (count,), generator=generator)  # unrelated to p, so that the two can be told apart
     own = torch.eye(count)
     pairs = [own.index_fill(0, torch.tensor([k]), 1.0) for k in range(PARTNERS)]
     sizes = LADDER if ladder else torch.tensor([SMALL])
-    x = torch.cat(
-        [SMALL * torch.cat([own, *pairs], 1), sizes.expand(count, -1), torch.tensor([[0, SMALL]] * count)], 1
-    )
+    x = torch.cat([SMALL * torch.cat([own, *pairs], 1), sizes.expand(count, -1), torch.tensor([[0, SMALL]] * count)], 1)
     head = nn.Linear(x.shape[1], CLASSES, bias=False)
     with torch.no_grad():
         head.weight.zero_()[:, :count] = p.log().T / SMALL

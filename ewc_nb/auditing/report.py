@@ -79,9 +79,7 @@ class Report:
         if self.cap is not None:
             found.append(f"values are capped at {self.cap:g}: remove the cap")
         if self.eval_mode is False:
-            found.append(
-                "it runs in train mode, so dropout adds noise and BatchNorm moves: call model.eval() first"
-            )
+            found.append("it runs in train mode, so dropout adds noise and BatchNorm moves: call model.eval() first")
         if self.examples is not None:
             found.append(f"it uses only {self.examples} examples: use all, or say how many")
         if "changes the weights" in self.changes:
@@ -99,7 +97,7 @@ class Report:
             ("Labels", LABELS.get(self.labels, UNKNOWN)),
             ("Squares", squares),
             ("Examples", str(self.examples or (UNKNOWN if self.squares == UNKNOWN else "all"))),
-            ("Scale", "; ".join(scale + [self.normaliser] if self.normaliser else scale) or plain),
+            ("Scale", "; ".join([*scale, self.normaliser] if self.normaliser else scale) or plain),
             ("Cap", f"{self.cap:g}" if self.cap else "none"),
             ("Mode", {True: "eval", False: "train", None: UNKNOWN}[self.eval_mode]),
             ("Side effects", "; ".join(self.changes) or "none"),
@@ -119,8 +117,6 @@ class Report:
 
     def _repr_html_(self) -> str:
         left = 'style="text-align: left"'
-        rows = "".join(
-            f"<tr><th {left}>{key}</th><td {left}>{escape(text)}</td></tr>" for key, text in self.rows()
-        )
+        rows = "".join(f"<tr><th {left}>{key}</th><td {left}>{escape(text)}</td></tr>" for key, text in self.rows())
         head = f'<tr><th colspan="2" {left}>Audit of <code>{escape(self.name)}</code></th></tr>'
         return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{head}</thead>{rows}</table>'

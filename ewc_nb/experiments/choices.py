@@ -52,9 +52,7 @@ def choose_estimators(estimators: Any, preset: Preset) -> list[Recipe | Control]
         if callable(estimator) and OUR_NAME.fullmatch(name):
             raise ValueError(f"The name {name!r} is taken. Results go by name, so rename your function.")
         if chosen.setdefault(name, estimator) != estimator:
-            raise ValueError(
-                f"Two estimators are called {name!r}. Results go by name, so rename your function."
-            )
+            raise ValueError(f"Two estimators are called {name!r}. Results go by name, so rename your function.")
     return list(chosen.values())
 
 

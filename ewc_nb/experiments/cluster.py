@@ -21,9 +21,7 @@ def connect(address: str) -> Iterator[Any]:
     try:
         from distributed import Client
     except ImportError:
-        raise ValueError(
-            'A scheduler needs Dask. Install it with: pip install "distributed>=2024.1"'
-        ) from None
+        raise ValueError('A scheduler needs Dask. Install it with: pip install "distributed>=2024.1"') from None
     try:
         client = Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -48,14 +46,10 @@ def remote_first(preset: Preset, device: Device, seed: int) -> Stack:
     return first_task(preset, on_worker(preset, device), seed).to("cpu")
 
 
-def remote_later(
-    preset: Preset, device: Device, fingerprint: str, first: Stack, runs: Sequence[Run]
-) -> list[Row]:
+def remote_later(preset: Preset, device: Device, fingerprint: str, first: Stack, runs: Sequence[Run]) -> list[Row]:
     data = on_worker(preset, device)
     if data.fingerprint != fingerprint:
-        raise ValueError(
-            f"The workers' data differ ({fingerprint} and {data.fingerprint}). Give all the same files."
-        )
+        raise ValueError(f"The workers' data differ ({fingerprint} and {data.fingerprint}). Give all the same files.")
     return later_tasks(preset, data, first.to(data.train[0].device), runs)
 
 
@@ -76,10 +70,7 @@ def train_there(
     for rank, stacks in enumerate(stacks_of(runs, max(1, sum(client.nthreads().values())), width)):
         options = {"pure": False, "priority": -rank}  # seeds finish in order
         first = client.submit(remote_first, preset, device, stacks[0][0].seed, **options)
-        jobs += [
-            client.submit(remote_later, preset, device, fingerprint, first, stack, **options)
-            for stack in stacks
-        ]
+        jobs += [client.submit(remote_later, preset, device, fingerprint, first, stack, **options) for stack in stacks]
     started: set[int] = set()
     for job in as_completed(jobs, loop=client.loop):
         rows = job.result()

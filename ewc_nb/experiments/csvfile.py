@@ -85,9 +85,7 @@ def from_text(text: str, source: object) -> pd.DataFrame:
         records = [(start + 1 + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise ValueError(f"{source}, line {start + 1 + reader.line_num}: {error}.") from None
-    records = [
-        (number, cells) for number, cells in records if any(cells) and [c.lower() for c in cells] != header
-    ]
+    records = [(number, cells) for number, cells in records if any(cells) and [c.lower() for c in cells] != header]
     for _, cells in records:
         version = dict(zip(header, cells, strict=False)).get("format", "")
         if version.isdigit() and int(version) > FORMAT:
@@ -101,9 +99,7 @@ def from_text(text: str, source: object) -> pd.DataFrame:
     rows = []
     for number, cells in records:
         if len(cells) <= max(places.values()) or any(cells[len(header) :]):
-            raise ValueError(
-                f"{source}, line {number}: {len(cells)} fields, but the header has {len(header)}."
-            )
+            raise ValueError(f"{source}, line {number}: {len(cells)} fields, but the header has {len(header)}.")
         row = {}
         for column, place in places.items():
             try:
@@ -111,13 +107,9 @@ def from_text(text: str, source: object) -> pd.DataFrame:
                     raise ValueError("this file's other numbers have a decimal comma")
                 row[column] = from_cell(column, cells[place], comma)
             except ValueError as error:
-                raise ValueError(
-                    f"{source}, line {number}: {column} is {cells[place]!r}, but {error}."
-                ) from None
+                raise ValueError(f"{source}, line {number}: {column} is {cells[place]!r}, but {error}.") from None
         if row["status"] == "ok" and row["accuracy"] is None:
-            raise ValueError(
-                f"{source}, line {number}: the run has no accuracy, but is not marked as diverged."
-            )
+            raise ValueError(f"{source}, line {number}: the run has no accuracy, but is not marked as diverged.")
         rows.append(row)
     return to_frame(rows)
 
@@ -130,14 +122,10 @@ def read_file(path: Path) -> pd.DataFrame:
     if not path.is_file():
         raise NotResults(f"{path} is not a results file: it is not a plain file.")
     if (size := path.stat().st_size) > MAX_BYTES:
-        raise ValueError(
-            f"{path} has {size / 1e6:.0f} MB. The limit is {MAX_BYTES / 1e6:.0f} MB a file: split it."
-        )
+        raise ValueError(f"{path} has {size / 1e6:.0f} MB. The limit is {MAX_BYTES / 1e6:.0f} MB a file: split it.")
     raw = path.read_bytes()
     try:
-        text = raw.decode(
-            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
     return from_text(text, path)

@@ -79,9 +79,7 @@ def read_digits() -> list[Pair]:
 def require(dataset: str) -> None:
     for archive in archives(dataset):
         if not unpacked(archive):
-            state = (
-                "damaged" if any(path.exists() for path in [archive.path, *archive.contents]) else "missing"
-            )
+            state = "damaged" if any(path.exists() for path in [archive.path, *archive.contents]) else "missing"
             raise FileNotFoundError(
                 f"The {dataset} data is {state}. Run `ewc-nb download {dataset}`, or put {archive.path.name} in "
                 f"{archive.path.parent}. EWC_NB_DATA names another data folder."
@@ -92,9 +90,7 @@ def read_mnist(folder: Path) -> list[Pair]:
     from torchvision.datasets import MNIST
 
     require("mnist")
-    return [
-        (part.data.flatten(1), part.targets) for part in (MNIST(folder, train) for train in (True, False))
-    ]
+    return [(part.data.flatten(1), part.targets) for part in (MNIST(folder, train) for train in (True, False))]
 
 
 def read_cifar10(folder: Path) -> list[Pair]:
@@ -110,9 +106,7 @@ def read_image_folder(folder: Path, per_class: int | None) -> Pair:
 
     found = ImageFolder(folder)
     if len(found.classes) != CLASSES:
-        raise ValueError(
-            f"{folder} must hold a folder for each of {CLASSES} classes, but has {len(found.classes)}."
-        )
+        raise ValueError(f"{folder} must hold a folder for each of {CLASSES} classes, but has {len(found.classes)}.")
     y = torch.tensor(found.targets)
     rows = first_of_each_class(y, per_class).nonzero()[:, 0]
     images = [np.asarray(found[i][0]) for i in rows.tolist()]

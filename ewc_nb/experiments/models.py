@@ -16,9 +16,7 @@ def mlp(*sizes: int) -> nn.Sequential:
 
 
 def conv_bn(inputs: int, outputs: int, kernel: int, stride: int, bias: bool = False) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=bias), nn.BatchNorm2d(outputs)
-    )
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=bias), nn.BatchNorm2d(outputs))
 
 
 def cnn(*sizes: int) -> nn.Sequential:
@@ -34,12 +32,8 @@ class Block(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.residual = nn.Sequential(
-            conv_bn(inputs, outputs, 3, stride), nn.ReLU(), conv_bn(outputs, outputs, 3, 1)
-        )
-        self.shortcut = (
-            nn.Identity() if stride == 1 and inputs == outputs else conv_bn(inputs, outputs, 1, stride)
-        )
+        self.residual = nn.Sequential(conv_bn(inputs, outputs, 3, stride), nn.ReLU(), conv_bn(outputs, outputs, 3, 1))
+        self.shortcut = nn.Identity() if stride == 1 and inputs == outputs else conv_bn(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.residual(x) + self.shortcut(x)

@@ -38,9 +38,7 @@ def whole_seeds(runs: pd.DataFrame) -> pd.DataFrame:
 def read_folder(folder: Path) -> list[pd.DataFrame]:
     found = []
     for path in sorted(folder.rglob("*")):
-        if path.suffix.lower() == ".csv" and not any(
-            part.startswith(".") for part in path.relative_to(folder).parts
-        ):
+        if path.suffix.lower() == ".csv" and not any(part.startswith(".") for part in path.relative_to(folder).parts):
             try:
                 found.append(read_file(path))
             except NotResults as error:
@@ -57,15 +55,11 @@ def kept_apart(runs: pd.DataFrame) -> pd.DataFrame:
     if variants.empty:
         return runs
     names, notes = runs.preset.copy(), []
-    for (_, variant), number in zip(
-        variants.iterrows(), variants.groupby("preset").cumcount() + 1, strict=True
-    ):
+    for (_, variant), number in zip(variants.iterrows(), variants.groupby("preset").cumcount() + 1, strict=True):
         rows = (runs[EXPERIMENT] == variant).all(axis=1)
         names[rows] = name = f"{variant.preset} (variant {number})"
         notes.append(f"{name}: {rows.sum()} runs with {variant.settings} on {variant.data}")
-    warnings.warn(
-        "These runs differ in settings or data, and are kept apart:\n" + "\n".join(notes), stacklevel=3
-    )
+    warnings.warn("These runs differ in settings or data, and are kept apart:\n" + "\n".join(notes), stacklevel=3)
     return runs.assign(preset=names)
 
 
@@ -81,22 +75,13 @@ def load_results(
     for source in (s for item in sources for s in ([item] if isinstance(item, str | PathLike) else item)):
         if isinstance(source, str) and source in PRESETS:
             if source not in stored_presets():
-                raise ValueError(
-                    f"No {source} sweep is stored. Run `ewc-nb sweep --preset {source} --out FILE.csv`."
-                )
-            frames.append(
-                whole_seeds(select(read_file(STORED / f"{source}.csv"), bool(normalize), bool(controls)))
-            )
+                raise ValueError(f"No {source} sweep is stored. Run `ewc-nb sweep --preset {source} --out FILE.csv`.")
+            frames.append(whole_seeds(select(read_file(STORED / f"{source}.csv"), bool(normalize), bool(controls))))
             continue
         path = Path(source).expanduser()
         if not path.exists():
-            raise FileNotFoundError(
-                f"{path} is neither a file, a folder nor a preset ({', '.join(PRESETS)})."
-            )
-        frames += [
-            select(f, normalize, controls)
-            for f in (read_folder(path) if path.is_dir() else [read_file(path)])
-        ]
+            raise FileNotFoundError(f"{path} is neither a file, a folder nor a preset ({', '.join(PRESETS)}).")
+        frames += [select(f, normalize, controls) for f in (read_folder(path) if path.is_dir() else [read_file(path)])]
     if not frames:
         raise ValueError("Name a preset, a results file or a folder of them.")
     runs = pd.concat(frames, ignore_index=True).drop_duplicates(EXPERIMENT + RUN, ignore_index=True)

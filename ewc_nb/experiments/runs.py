@@ -72,14 +72,8 @@ def task_fisher(preset: Preset, model: nn.Module, task: Task, t: int, run: Run, 
     estimator = run.estimator if isinstance(run.estimator, Estimator) else Exact()
     with torch.enable_grad():
         plan = plan_rules(classifier, x)
-        fisher, _ = estimate(
-            classifier, from_tensors(x, y), estimator, generator, plan, lambda examples: tick(0)
-        )
-    return (
-        scramble(fisher, run.estimator, task.classes, generator)
-        if isinstance(run.estimator, Control)
-        else fisher
-    )
+        fisher, _ = estimate(classifier, from_tensors(x, y), estimator, generator, plan, lambda examples: tick(0))
+    return scramble(fisher, run.estimator, task.classes, generator) if isinstance(run.estimator, Control) else fisher
 
 
 def later_tasks(

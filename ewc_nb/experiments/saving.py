@@ -25,11 +25,7 @@ def saved_rows(path: Path, experiment: Mapping[str, str]) -> pd.DataFrame:
             )
     rows = rows[rows.preset == experiment["preset"].lower()]
     for column in ("settings", "data"):
-        if (
-            others := set(rows[column]) - {experiment.get(column, "").lower()}
-            if column in experiment
-            else None
-        ):
+if others := set(rows[column]) - {experiment[column].lower()}:
             raise ValueError(
                 f"{path} holds {experiment['preset']} runs with other {column} ({others.pop()}) than this sweep's "
                 f"({experiment[column]}). Sweep into a new file."

@@ -21,9 +21,7 @@ COLUMNS = {
     "lam": "float64",
     "seed": "int64",
     "status": "str",
-    **dict.fromkeys(
-        ["accuracy", *by_task("accuracy"), *by_task("learned"), *by_task("trace"), "seconds"], "float64"
-    ),
+    **dict.fromkeys(["accuracy", *by_task("accuracy"), *by_task("learned"), *by_task("trace"), "seconds"], "float64"),
     **dict.fromkeys(["settings", "data", "device", "versions"], "str"),
 }
 EXPERIMENT = ["preset", "settings", "data"]  # rows are comparable if these are equal

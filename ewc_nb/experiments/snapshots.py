@@ -14,9 +14,7 @@ from ewc_nb.experiments.training import batches, train_task
 from ewc_nb.fisher import Fisher, fisher_diagonal
 
 
-def setup(
-    preset: str | Preset = "digits", seed: int = 0, device: str | None = None
-) -> tuple[nn.Module, list[Task]]:
+def setup(preset: str | Preset = "digits", seed: int = 0, device: str | None = None) -> tuple[nn.Module, list[Task]]:
     """An untrained network and its five tasks, on one device."""
     preset, place = get_preset(preset), get_device(device)
     return make_model(preset, seed).to(place), split_tasks(load_data(preset).to(place), seed)
@@ -28,9 +26,7 @@ def trained(
     """The network after the first task, or after its first `steps` steps, and that task."""
     preset = get_preset(preset)
     model, (task, *_) = setup(preset, seed, device)
-    train_task(
-        model, torch.optim.Adam(model.parameters(), preset.lr), task, batches(task, preset, seed)[:steps]
-    )
+    train_task(model, torch.optim.Adam(model.parameters(), preset.lr), task, batches(task, preset, seed)[:steps])
     return model.eval(), task
 
 
@@ -49,8 +45,7 @@ def take_snapshots(preset: str | Preset = "digits", seed: int = 0, device: str |
     for step in sorted({0, preset.steps // 20, preset.steps // 4, preset.steps}):
         train_task(model, optimizer, task, rows[max(fishers, default=0) : step])
         found = {
-            str(e): fisher_diagonal(model, task.train, e, classes=task.classes, seed=seed)
-            for e in preset.estimators
+            str(e): fisher_diagonal(model, task.train, e, classes=task.classes, seed=seed) for e in preset.estimators
         }
         fishers[step] = {name: {key: f.cpu() for key, f in fisher.items()} for name, fisher in found.items()}
     return Snapshots(model.eval(), task, fishers)

@@ -43,9 +43,7 @@ def turned(model: nn.Module, tensor: Tensor) -> Tensor:
 
 
 def stack_of(model: nn.Module) -> Stack:
-    theta = {
-        name: turned(model, p.detach()).contiguous()[None].clone() for name, p in model.named_parameters()
-    }
+    theta = {name: turned(model, p.detach()).contiguous()[None].clone() for name, p in model.named_parameters()}
     return Stack(
         theta,
         buffers={name: b[None].clone() for name, b in model.named_buffers()},
@@ -71,18 +69,13 @@ def stiffen(model: nn.Module, stack: Stack, run: int, fisher: Fisher, lam: float
 
 
 @torch.no_grad()
-def train_stack(
-    model: nn.Module, stack: Stack, task: Task, rows: Tensor, lr: float, tick: Callable[[], None]
-) -> None:
+def train_stack(model: nn.Module, stack: Stack, task: Task, rows: Tensor, lr: float, tick: Callable[[], None]) -> None:
     """One task, anchored at the weights it starts from. No step reads a value back, so a GPU never waits."""
     model.train()
     x, y = task.data.train
-    backprop = (
-        mlp_backprop(stack.theta) if is_mlp(model) else autograd_backprop(model, stack.theta, stack.buffers)
-    )
+    backprop = mlp_backprop(stack.theta) if is_mlp(model) else autograd_backprop(model, stack.theta, stack.buffers)
     theta, mean, variance, steps, stiffness = (
-        list(part.values())
-        for part in (stack.theta, stack.mean, stack.variance, stack.steps, stack.stiffness)
+        list(part.values()) for part in (stack.theta, stack.mean, stack.variance, stack.steps, stack.stiffness)
     )
     anchor = [t.clone() for t in theta]
     mask = torch.tensor([0 if c in task.classes else -torch.inf for c in range(CLASSES)]).to(theta[0])

@@ -19,9 +19,7 @@ def comparable(runs: pd.DataFrame) -> pd.DataFrame:
     if runs.preset.nunique() > 1:
         raise ValueError(f"These runs mix the presets {', '.join(runs.preset.unique())}. Choose one.")
     if runs[runs.estimator != NO_EWC]["normalize"].nunique() > 1:
-        raise ValueError(
-            "These runs mix normalised and plain Fishers. Load them with normalize=True or False."
-        )
+        raise ValueError("These runs mix normalised and plain Fishers. Load them with normalize=True or False.")
     return runs[runs.status == "ok"]
 
 
@@ -29,9 +27,7 @@ def curves(runs: pd.DataFrame) -> pd.DataFrame:
     """Means over seeds for each estimator and λ. `old` is tasks 1 to 4 at the end, and `new` is task 5."""
     runs = comparable(runs)
     tasks = by_task("accuracy")
-    percent = 100 * runs[tasks].assign(
-        percent=runs.accuracy, old=runs[tasks[:-1]].mean(axis=1), new=runs[tasks[-1]]
-    )
+    percent = 100 * runs[tasks].assign(percent=runs.accuracy, old=runs[tasks[:-1]].mean(axis=1), new=runs[tasks[-1]])
     groups = percent.groupby([runs.estimator, runs.lam], sort=False)
     return groups.mean().assign(sem=groups.percent.sem(), seeds=groups.size()).reset_index()
 
@@ -64,9 +60,7 @@ def by_seed(runs: pd.DataFrame, estimator: str) -> pd.DataFrame:
 
 def paired(runs: pd.DataFrame, reference: str = "EXACT") -> pd.DataFrame:
     """Each estimator minus the reference, seed by seed, each at its best λ, with a 95% t interval."""
-    scores = pd.DataFrame(
-        {name: by_seed(runs, name)[lam] for name, lam in best(runs).lam.drop(NO_EWC).items()}
-    )
+    scores = pd.DataFrame({name: by_seed(runs, name)[lam] for name, lam in best(runs).lam.drop(NO_EWC).items()})
     differences = scores.drop(columns=reference).sub(scores[reference], axis=0)
     margin = stats.t.ppf(0.975, differences.count() - 1) * differences.sem()
     return pd.DataFrame({"difference": differences.mean(), "margin": margin})
@@ -75,7 +69,8 @@ def paired(runs: pd.DataFrame, reference: str = "EXACT") -> pd.DataFrame:
 def caption(runs: pd.DataFrame) -> str:
     """What a reader must know before trusting a curve of these runs."""
     seeds, diverged = runs.seed.nunique(), int((runs.status != "ok").sum())
-    text = f"{len(runs):,} run{'s' * (len(runs) != 1)}, {seeds} seed{'s' * (seeds != 1)}, on {', '.join(runs.device.unique())}."
+    text = f"{len(runs):,} run{'s' * (len(runs) != 1)}, {seeds} seed{'s' * (seeds != 1)}"
+    text += f", on {', '.join(runs.device.unique())}."
     if runs.data.str.startswith("cifar10-image-folders").any():
         text += " Measured on image files (JPEG-coded for the stored runs), not the official archive."
     return text + f" {diverged} diverged and are left out." * bool(diverged)

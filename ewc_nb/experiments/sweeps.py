@@ -83,9 +83,7 @@ def sweep(
             train = partial(train_there, client, preset, device, surveyed)
         rows: dict[tuple[Any, ...], Any] = {}
         if path is not None:
-            saved = saved_rows(
-                path, {"preset": preset.name, "settings": preset.settings, "data": fingerprint}
-            )
+            saved = saved_rows(path, {"preset": preset.name, "settings": preset.settings, "data": fingerprint})
             rows = {key_of(row): row for row in saved.to_dict("records")}
         todo = [run for run in runs if run.key not in rows]
         if path is not None and todo:
@@ -97,9 +95,7 @@ def sweep(
             print(f"{preset.name} on {place}: {len(runs)} runs{already}. {warning}".strip(), file=sys.stderr)
         shape = "{percentage:3.0f}%|{bar}| {desc}{elapsed} gone, {remaining} left"
         hidden = not progress or not todo
-        with tqdm(
-            total=count_steps(preset, todo), bar_format=shape, smoothing=0, disable=hidden, mininterval=1
-        ) as bar:
+        with tqdm(total=count_steps(preset, todo), bar_format=shape, smoothing=0, disable=hidden, mininterval=1) as bar:
 
             def keep(new: list[Row]) -> None:
                 nonlocal finished

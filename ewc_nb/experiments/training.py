@@ -23,9 +23,7 @@ def batches(task: Task, preset: Preset, seed: int) -> Tensor:
         torch.randperm(count, generator=generator)[: per_epoch * preset.batch]
         for _ in range(-(-preset.steps // per_epoch))
     ]
-    return task.train_rows[
-        torch.cat(epochs).view(-1, preset.batch)[: preset.steps].to(task.train_rows.device)
-    ]
+    return task.train_rows[torch.cat(epochs).view(-1, preset.batch)[: preset.steps].to(task.train_rows.device)]
 
 
 def task_loss(logits: Tensor, y: Tensor, classes: Sequence[int]) -> Tensor:
@@ -63,9 +61,7 @@ def train_task(
         optimizer.step()
 
 
-def train_run(
-    model: nn.Module, tasks: Sequence[Task], preset: Preset, seed: int, ewc: EWC | None = None
-) -> Tensor:
+def train_run(model: nn.Module, tasks: Sequence[Task], preset: Preset, seed: int, ewc: EWC | None = None) -> Tensor:
     """The paper's protocol. Entry [t, k] of the result is the accuracy on task k after training on task t."""
     optimizer = torch.optim.Adam(model.parameters(), lr=preset.lr)  # its state is kept across tasks
     accuracies = []

@@ -87,11 +87,7 @@ def train_here(
         for start in range(0, len(seeds), workers):  # first tasks go ahead in groups, so that no worker idles
             group = seeds[start : start + workers]
             firsts = [pool.submit(first_task, preset, data, stacks[0][0].seed, tick) for stacks in group]
-            jobs += [
-                pool.submit(finish, f, stack)
-                for f, stacks in zip(firsts, group, strict=True)
-                for stack in stacks
-            ]
+            jobs += [pool.submit(finish, f, stack) for f, stacks in zip(firsts, group, strict=True) for stack in stacks]
         while jobs and not cancel.is_set():
             done, waiting = wait(jobs, timeout=0.2, return_when="FIRST_EXCEPTION")  # wakes up for Ctrl-C
             jobs = list(waiting)

@@ -63,9 +63,7 @@ class Classifier:
             raise ValueError("The model has no trainable parameters: none has requires_grad=True.")
         for name, p in found.items():
             if nn.parameter.is_lazy(p):
-                raise ValueError(
-                    f"The parameter {name} is lazy and has no shape yet. Run the model once first."
-                )
+                raise ValueError(f"The parameter {name} is lazy and has no shape yet. Run the model once first.")
             if p.is_complex():
                 raise ValueError(f"The parameter {name} is complex. The Fisher here is for real parameters.")
         return found
@@ -81,9 +79,7 @@ class Classifier:
         """All of the model's logits, unchecked. The model gets a copy of x, which it may change in place."""
         x = map_tensors(lambda t: t.detach().to(self.device, copy=True), x)
         output = (self.forward or call)(self.model, x)
-        output = (
-            output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
-        )
+        output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
         if isinstance(output, Tensor) and output.ndim == 1 and count_rows(x) == 1:
             return output[None]  # the model's own squeeze() took the batch axis
         return output
@@ -109,9 +105,7 @@ class Classifier:
                 "forward=lambda model, x: torch.nn.functional.pad(model(x), (1, 0))."
             )
         if self.classes is not None and max(self.classes) >= output.shape[1]:
-            raise ValueError(
-                f"classes names column {max(self.classes)}, but the model has {output.shape[1]} outputs."
-            )
+            raise ValueError(f"classes names column {max(self.classes)}, but the model has {output.shape[1]} outputs.")
         if not output.requires_grad:
             raise ValueError("The logits are detached from the parameters. Look for detach() or no_grad().")
         logits = self.chosen(output)
@@ -139,10 +133,6 @@ class Classifier:
             )
         matches = y.reshape(-1, 1) == torch.tensor(self.classes or range(shape[1]))
         if len(strays := y.flatten()[~matches.any(1)]):
-            place = (
-                f"outside classes={self.classes}" if self.classes else f"out of range for {shape[1]} outputs"
-            )
-            raise ValueError(
-                f"The label {strays[0].item()} is {place}. Labels are column numbers of the full output."
-            )
+            place = f"outside classes={self.classes}" if self.classes else f"out of range for {shape[1]} outputs"
+            raise ValueError(f"The label {strays[0].item()} is {place}. Labels are column numbers of the full output.")
         return matches.int().argmax(1).to(self.device)

@@ -69,12 +69,8 @@ def fisher_and_count(
         if n and examples.count and n > examples.count:
             warnings.warn(f"{estimator} uses all {examples.count} examples: there are no more.", stacklevel=3)
         total = min(n, examples.count or 0) if n else examples.count
-        shape = (
-            "{desc}: {n:.0f} examples [{elapsed}]" if total is None else "{l_bar}{bar}| {elapsed}<{remaining}"
-        )
-        bar = tqdm(
-            desc=str(estimator), total=total, delay=SECONDS_BEFORE_PROGRESS, leave=False, bar_format=shape
-        )
+        shape = "{desc}: {n:.0f} examples [{elapsed}]" if total is None else "{l_bar}{bar}| {elapsed}<{remaining}"
+        bar = tqdm(desc=str(estimator), total=total, delay=SECONDS_BEFORE_PROGRESS, leave=False, bar_format=shape)
         with evaluating(model), bar:
             generator = None if seed is None else generator_for(seed, "fisher")
             fisher, count = estimate(classifier, examples, estimator, generator, progress=bar.update)
@@ -130,9 +126,7 @@ def estimate(
     terms = math.ceil(count / estimator.b) if isinstance(estimator, Batched) else count
     for name, f in total.items():
         if not all_finite(f.div_(terms)):
-            raise FloatingPointError(
-                f"The squared gradients of {name} are not finite, although the logits are."
-            )
+            raise FloatingPointError(f"The squared gradients of {name} are not finite, although the logits are.")
     return total, count
 
 
@@ -165,9 +159,7 @@ def add_examples(
         y = draw_labels(p, generator) if isinstance(estimator, Sample) else classifier.columns(y, p.shape)
 
     def directions(rows: slice) -> Iterator[tuple[Tensor, Tensor]]:
-        for direction in (
-            all_labels(p[rows]) if isinstance(estimator, Exact) else [one_label(p[rows], y[rows])]
-        ):
+        for direction in all_labels(p[rows]) if isinstance(estimator, Exact) else [one_label(p[rows], y[rows])]:
             yield direction
             progress(0)  # with many classes a chunk is slow: keep the clock moving
 
@@ -187,9 +179,7 @@ def add_examples(
     progress(len(p))
 
 
-def add_batch(
-    total: Fisher, classifier: Classifier, x: Any, y: Any, estimator: Batched, fitting: int
-) -> None:
+def add_batch(total: Fisher, classifier: Classifier, x: Any, y: Any, estimator: Batched, fitting: int) -> None:
     """BATCHED needs no per-example gradient: one ordinary backward pass gives the batch's sum, layer by layer."""
     size = count_rows(x)
     sums: Fisher = {}

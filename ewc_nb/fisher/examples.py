@@ -39,9 +39,7 @@ def count_rows(x: Any) -> int:
             f"but it holds a {type(x).__name__} with no batch of tensors."
         )
     if len(sizes) > 1:
-        raise ValueError(
-            f"The data's tensors need one row for each example, but their lengths are {sorted(sizes)}."
-        )
+        raise ValueError(f"The data's tensors need one row for each example, but their lengths are {sorted(sizes)}.")
     return sizes.pop()
 
 
@@ -109,9 +107,7 @@ def indices_of(loader: DataLoader[Any]) -> Any:
     if type(sampler) is torch_data.SubsetRandomSampler:
         return [int(i) for i in sampler.indices]
     shuffles = type(sampler) is torch_data.RandomSampler and not sampler.replacement
-    if type(sampler) is torch_data.SequentialSampler or (
-        shuffles and len(sampler) == len(sampler.data_source)
-    ):
+    if type(sampler) is torch_data.SequentialSampler or (shuffles and len(sampler) == len(sampler.data_source)):
         return range(len(sampler))
     return list(sampler)
 
@@ -123,9 +119,7 @@ def examples_of(data: Any, any_order: bool) -> Examples:
     dataset: Any = data if loader is None else loader.dataset
     if loader is not None:
         if loader.batch_sampler is None:
-            raise ValueError(
-                "A DataLoader with batch_size=None hides its examples. Pass a Dataset of single ones."
-            )
+            raise ValueError("A DataLoader with batch_size=None hides its examples. Pass a Dataset of single ones.")
         options = {key: getattr(loader, key) for key in ("collate_fn", "num_workers", "worker_init_fn")}
     if isinstance(dataset, IterableDataset):
         if not any_order:
@@ -133,19 +127,13 @@ def examples_of(data: Any, any_order: bool) -> Examples:
         dataset, loader = list(dataset), None
     elif loader is None and not is_dataset(dataset):
         if isinstance(data, list | tuple) and len(data) > 2 and not isinstance(data, tuple):
-            raise TypeError(
-                "A list could hold examples or batches. Pass (x, y) tensors, a Dataset or a DataLoader."
-            )
+            raise TypeError("A list could hold examples or batches. Pass (x, y) tensors, a Dataset or a DataLoader.")
         if isinstance(data, list | tuple) and not data:
             raise ValueError("The data is empty.")
         x, y = inputs_and_labels(data)
         return from_tensors(x, y if y is None or not hasattr(y, "__len__") else torch.as_tensor(y))
     indices = range(len(dataset)) if loader is None else indices_of(loader)
-    if (
-        type(dataset) is TensorDataset
-        and options["collate_fn"] is default_collate
-        and indices == range(len(dataset))
-    ):
+    if type(dataset) is TensorDataset and options["collate_fn"] is default_collate and indices == range(len(dataset)):
         return from_tensors(*inputs_and_labels(dataset.tensors))  # slicing is far quicker than collating
     return from_dataset(dataset, indices, **options)
 

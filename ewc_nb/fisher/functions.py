@@ -83,9 +83,7 @@ def by_name(result: Any, model: nn.Module, who: str) -> Fisher:
         parts = result.split([p.numel() for p in theta.values()])
         result = [part.view_as(p) for part, p in zip(parts, theta.values(), strict=True)]
     if not isinstance(result, Iterable) or isinstance(result, Tensor | str):
-        raise TypeError(
-            f"{who} returned {type(result).__name__}. It must return tensors by name, or in a list."
-        )
+        raise TypeError(f"{who} returned {type(result).__name__}. It must return tensors by name, or in a list.")
     if not isinstance(result, Mapping):
         items, everything = list(result), dict(model.named_parameters())
         if all(isinstance(item, tuple) and len(item) == 2 for item in items):
@@ -100,9 +98,7 @@ def by_name(result: Any, model: nn.Module, who: str) -> Fisher:
             raise ValueError(f"{who} returned no tensor for the parameter {name}.")
         f = torch.as_tensor(result[name]).detach()
         if f.shape != p.shape:
-            raise ValueError(
-                f"{who} returned the shape {tuple(f.shape)} for {name}, which has {tuple(p.shape)}."
-            )
+            raise ValueError(f"{who} returned the shape {tuple(f.shape)} for {name}, which has {tuple(p.shape)}.")
         if not all_finite(f):
             raise FloatingPointError(f"{who} returned values for {name} that are not finite.")
         if (f < 0).any():

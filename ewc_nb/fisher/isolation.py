@@ -66,9 +66,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             # cuDNN has no backward pass for a recurrent layer in eval mode, and TF32 keeps three digits.
             cudnn = torch.backends.cudnn
             enabled = cudnn.enabled and not any(isinstance(m, nn.RNNBase) for m in model.modules())
-            stack.enter_context(
-                cudnn.flags(enabled=enabled, deterministic=cudnn.deterministic, allow_tf32=False)
-            )
+            stack.enter_context(cudnn.flags(enabled=enabled, deterministic=cudnn.deterministic, allow_tf32=False))
         try:
             for module in model.modules():
                 module.training = False  # not eval(), which models override to merge weights or keep dropout

@@ -37,9 +37,7 @@ def exact(model: nn.Module, x: Tensor, classes: Classes = None) -> Fisher:
     return mean_square(model, terms, len(x))
 
 
-def sample(
-    model: nn.Module, x: Tensor, classes: Classes = None, generator: torch.Generator | None = None
-) -> Fisher:
+def sample(model: nn.Module, x: Tensor, classes: Classes = None, generator: torch.Generator | None = None) -> Fisher:
     """One class an example, drawn from the model's own prediction."""
 
     def draw(x_i: Tensor) -> Tensor:
@@ -59,9 +57,7 @@ def empirical(model: nn.Module, x: Tensor, y: Tensor, classes: Classes = None) -
     return mean_square(model, terms, len(x))
 
 
-def batched(
-    model: nn.Module, x: Tensor, y: Tensor, b: int, reduction: str = "mean", classes: Classes = None
-) -> Fisher:
+def batched(model: nn.Module, x: Tensor, y: Tensor, b: int, reduction: str = "mean", classes: Classes = None) -> Fisher:
     """The true labels, with each batch's gradients added up before they are squared."""
 
     def reduced(batch: Tensor) -> Tensor:

@@ -58,9 +58,7 @@ def replaced(model: nn.Module, by_id: Mapping[int, Tensor]) -> Iterator[None]:
             parameters[key] = p
 
 
-def by_func(
-    classifier: Classifier, names: Sequence[str], x: Any, directions: Directions, together: int
-) -> Fisher:
+def by_func(classifier: Classifier, names: Sequence[str], x: Any, directions: Directions, together: int) -> Fisher:
     """Per-example gradients by vmap. It returns its sums, since torch.func may refuse the model half-way."""
     theta = {name: classifier.parameters[name].detach() for name in names}
 
@@ -69,9 +67,7 @@ def by_func(
         x_i = map_tensors(lambda t: next(rows)[None], x)
 
         def forward(theta: Fisher) -> Tensor:
-            with replaced(
-                classifier.model, {id(classifier.parameters[name]): t for name, t in theta.items()}
-            ):
+            with replaced(classifier.model, {id(classifier.parameters[name]): t for name, t in theta.items()}):
                 return classifier.chosen(classifier.output(x_i))[0]
 
         logits, back, *_ = torch.func.vjp(forward, theta)
@@ -96,9 +92,7 @@ def by_func(
     return total
 
 
-def by_loop(
-    total: Fisher, classifier: Classifier, names: Sequence[str], x: Any, directions: Directions
-) -> None:
+def by_loop(total: Fisher, classifier: Classifier, names: Sequence[str], x: Any, directions: Directions) -> None:
     """Plain autograd on one example at a time: right for any model."""
     theta = [classifier.parameters[name] for name in names]
     for i in range(count_rows(x)):

@@ -143,9 +143,7 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Rule:
-    return scale_and_shift(
-        weight, bias, lambda dtype: F.group_norm(input.to(dtype), num_groups, eps=eps), over_pixels
-    )
+    return scale_and_shift(weight, bias, lambda dtype: F.group_norm(input.to(dtype), num_groups, eps=eps), over_pixels)
 
 
 def layer_norm(

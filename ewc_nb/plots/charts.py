@@ -23,14 +23,8 @@ def draw_lines(ax: Axes, x: Any, series: Mapping[str, Any], log: str = "", **lab
         return np.log10(np.where(values > 0, values, np.nan)) if axis in log else values
 
     for i, (name, y) in enumerate(series.items()):
-        style = (
-            look(name)
-            if name.startswith(tuple(LOOKS))
-            else dict(zip(("color", "marker"), PLAIN[i], strict=True))
-        )
-        ax.plot(
-            place(x, "x"), place(y, "y"), label=name, markersize=5, markevery=max(1, len(x) // 12), **style
-        )
+        style = look(name) if name.startswith(tuple(LOOKS)) else dict(zip(("color", "marker"), PLAIN[i], strict=True))
+        ax.plot(place(x, "x"), place(y, "y"), label=name, markersize=5, markevery=max(1, len(x) // 12), **style)
     decades(*(getattr(ax, f"{axis}axis") for axis in log))
     ax.set(**labels)
     ax.legend(frameon=False)
@@ -51,7 +45,7 @@ def plot_bars(values: Mapping[str, float], form: str = "{:.1f}", log: bool = Fal
     if log:
         decades(ax.xaxis)
     elif "%" in form:
-        ax.xaxis.set_major_formatter(PercentFormatter(1))
+        ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.invert_yaxis()
     ax.margins(x=0.15)
     ax.set(**labels)

@@ -11,22 +11,16 @@ from ewc_nb.plots.charts import draw_lines
 from ewc_nb.plots.style import DARK, GREY, NEW, OLD, figure, look
 
 
-def plot_nudge(
-    before: Tensor, after: Tensor, deltas: Tensor, kl: Tensor, fisher: float, delta: float
-) -> Figure:
+def plot_nudge(before: Tensor, after: Tensor, deltas: Tensor, kl: Tensor, fisher: float, delta: float) -> Figure:
     """Each example's probability before and after the nudge, and the divergence for every size of nudge."""
     fig, (predictions, curve) = figure(2)
     order = before.argsort()
     predictions.plot(before[order], color=GREY, linewidth=3, label="before")
     predictions.plot(after[order], ".", color=NEW, markersize=3, label=f"after δ = {delta:+.2f}")
-    predictions.set(
-        xlabel="examples, sorted", ylabel="probability of the first class", title="The predictions"
-    )
+    predictions.set(xlabel="examples, sorted", ylabel="probability of the first class", title="The predictions")
     predictions.set_ylim(-0.02, 1.02)
     predictions.legend(frameon=False, loc="upper left")
-    curve.plot(
-        deltas, fisher * deltas**2 / 2, color=look("EXACT")["color"], label=f"½ F δ², F = {fisher:.2g}"
-    )
+    curve.plot(deltas, fisher * deltas**2 / 2, color=look("EXACT")["color"], label=f"½ F δ², F = {fisher:.2g}")
     curve.plot(deltas, kl, "o", color=DARK, markersize=3, label="measured")
     curve.plot(delta, np.interp(delta, deltas, kl), "o", color=NEW, markersize=10)
     curve.set(xlabel="nudge δ", ylabel="mean KL divergence", title="How far they moved")
@@ -34,9 +28,7 @@ def plot_nudge(
     return fig
 
 
-def plot_grid(
-    name: str, p: Tensor, y: Tensor, weights: Tensor, text: str, batch: int | None = None
-) -> Figure:
+def plot_grid(name: str, p: Tensor, y: Tensor, weights: Tensor, text: str, batch: int | None = None) -> Figure:
     """Examples by classes: the model's predictions, and the weight that an estimator gives each cell."""
     fig, (left, right) = figure(2, height=4.3, sharey=True)
     rows = [f"x{i}, label {label}" for i, label in enumerate(y.tolist())]
@@ -76,19 +68,13 @@ def plot_batches(
     fig, (plane, curve) = figure(2, height=3.9)
     total = arrows.sum(0) if reduction == "sum" else arrows.mean(0)
     in_data_units = {"angles": "xy", "scale_units": "xy", "scale": 1}
-    plane.quiver(
-        *(0 * arrows.T), *arrows.T, color=OLD, alpha=0.35, width=0.007, label="each example", **in_data_units
-    )
-    plane.quiver(
-        0, 0, *total, color=look("BATCHED")["color"], width=0.02, label=f"their {reduction}", **in_data_units
-    )
-    reach = 1.25 * max(float(arrows.abs().max()), float(total.abs().max()), 1e-12)
-    plane.set(xlim=(-reach, reach), ylim=(-reach, reach), title=f"One batch of {len(arrows)}")
+    plane.quiver(*(0 * arrows.T), *arrows.T, color=OLD, alpha=0.35, width=0.007, label="each example", **in_data_units)
+    plane.quiver(0, 0, *total, color=look("BATCHED")["color"], width=0.02, label=f"their {reduction}", **in_data_units)
+    across, up = 1.4 * arrows.abs().amax(0).maximum(total.abs()).clamp(min=1e-12)
+    plane.set(xlim=(-across, across), ylim=(-up, up), title=f"One batch of {len(arrows)}")
     plane.set(xlabel="gradient, main direction", ylabel="second direction")
     plane.legend(frameon=False, loc="upper left")
     curve.axhline(np.log10(empirical), color=look("EMPIRICAL")["color"], label="EMPIRICAL")
     curve.axvline(np.log10(len(arrows)), color=GREY)
-    draw_lines(
-        curve, sizes, traces, "xy", xlabel="batch size b", ylabel="trace", title=f"Squaring the {reduction}"
-    )
+    draw_lines(curve, sizes, traces, "xy", xlabel="batch size b", ylabel="trace", title=f"Squaring the {reduction}")
     return fig

@@ -29,16 +29,16 @@ def plot_scatter(fishers: Fishers, a: str, b: str, layer: str = "all layers") ->
     x, y = entries(fishers[a], layer), entries(fishers[b], layer)
     points = thinned(torch.stack([x, y], 1)[(x > 0) & (y > 0)]).log10().numpy()
     fig, (ax, counts) = figure(2, width_ratios=[1.6, 1])
-    ax.plot(*points.T, ".", color=look(b)["color"], markersize=2, alpha=0.4, markeredgewidth=0)
+    ax.plot(*points.T, ".", color=look(b)["color"], markersize=4, alpha=0.4, markeredgewidth=0)
     middle = np.median(points) if len(points) else 0
     ax.axline((middle, middle), slope=1, color=DARK, linewidth=1, label="equal")
     part = f"{len(points):,} at random" if len(points) == MOST_POINTS else "a dot for each parameter"
     ax.set(xlabel=a, ylabel=b, title=f"{layer.capitalize()}: {part}")
     ax.legend(frameon=False, loc="upper left")
     decades(ax.xaxis, ax.yaxis, most=6)
-    kinds = {"neither": (x > 0) & (y > 0), "both": (x == 0) & (y == 0), "x only": (x == 0) & (y > 0)}
-    kinds["y only"] = (x > 0) & (y == 0)
-    bars = counts.barh(list(kinds)[::-1], [int(kind.sum()) for kind in kinds.values()][::-1], color=GREY)
+    numbers = (2 * (y == 0) + (x == 0)).bincount(minlength=4)
+    kinds = ["neither", f"{a}\nonly", f"{b}\nonly", "both"]
+    bars = counts.barh([3, 2, 1, 0], numbers.tolist(), color=GREY, tick_label=kinds)
     counts.bar_label(bars, fmt="{:,.0f}", padding=3)
     counts.set(title="Exactly zero in", xlabel="parameters", xticks=[], xlim=(0, 1.3 * len(x)))
     return fig
@@ -52,9 +52,7 @@ def plot_ratios(fishers: Fishers, a: str, b: str) -> Figure:
         parts.append(pd.DataFrame({"layer": names[-1], "ratio": thinned((y / x)[both]).log10().numpy()}))
     fig, ax = figure()
     if len(ratios := pd.concat(parts, ignore_index=True)):
-        sns.boxenplot(
-            ratios, x="layer", y="ratio", order=names, color=look(b)["color"], showfliers=False, ax=ax
-        )
+        sns.boxenplot(ratios, x="layer", y="ratio", order=names, color=look(b)["color"], showfliers=False, ax=ax)
     ax.axhline(0, color=DARK, linewidth=1)
     ax.set(xlabel="", ylabel=f"{b} / {a}", title="The ratio's spread in each layer (the line marks equal)")
     decades(ax.yaxis)
@@ -77,7 +75,7 @@ def plot_pixels(fishers: Fishers, a: str, b: str) -> Figure:
     low = min(np.quantile(v.compressed(), 0.1) if v.count() else top for v in (x, y))
     spread = max(np.abs(y - x).filled(0).max(), 1)
     fig, axes = figure(3, height=3.8)
-    plain, signed = (colormaps[name].with_extremes(bad="#cccccc") for name in ("viridis", "PuOr_r"))
+    plain, signed = (colormaps[name].with_extremes(bad="#888888") for name in ("viridis", "PuOr_r"))
     for ax, values, title in zip(axes, (x, y), (a, b), strict=False):
         image = ax.imshow(values, plain, vmin=min(low, top - 2), vmax=top)
         ax.set(title=title, xticks=[], yticks=[])

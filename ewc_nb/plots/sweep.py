@@ -18,9 +18,7 @@ from ewc_nb.plots.style import DARK, DRAWING, GREY, decades, figure, look, png, 
 
 def by_estimator(means: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """λ = 0 has no place on a log axis."""
-    return {
-        str(name): c.sort_values("lam") for name, c in means[means.lam > 0].groupby("estimator", sort=False)
-    }
+    return {str(name): c.sort_values("lam") for name, c in means[means.lam > 0].groupby("estimator", sort=False)}
 
 
 def draw_curves(ax: Axes, means: pd.DataFrame, paper: pd.DataFrame | None = None) -> None:
@@ -34,9 +32,7 @@ def draw_curves(ax: Axes, means: pd.DataFrame, paper: pd.DataFrame | None = None
         ax.axhspan(row.percent - row.sem, row.percent + row.sem, color=GREY, alpha=0.15, linewidth=0)
     if paper is not None and len(paper):
         for name, curve in by_estimator(paper.dropna()).items():
-            ax.plot(
-                np.log10(curve.lam), curve.percent, ":", markersize=4, markerfacecolor="white", **look(name)
-            )
+            ax.plot(np.log10(curve.lam), curve.percent, ":", markersize=4, markerfacecolor="white", **look(name))
         ax.plot([], [], ":o", color=DARK, markersize=4, markerfacecolor="white", label="the paper's (quoted)")
     ax.set(xlabel="λ", ylabel="mean test accuracy (%)")
     decades(ax.xaxis)
@@ -52,9 +48,7 @@ def legend_below(fig: Figure) -> None:
             found[short] = (handle, short if differs else label)
     if found:
         handles, labels = zip(*found.values(), strict=True)
-        fig.legend(
-            handles, labels, loc="outside lower center", ncols=3 if len(found) < 7 else 4, frameon=False
-        )
+        fig.legend(handles, labels, loc="outside lower center", ncols=3 if len(found) < 7 else 4, frameon=False)
 
 
 def plot_sweeps(panels: Mapping[str, pd.DataFrame]) -> Figure:
@@ -70,9 +64,7 @@ def plot_sweeps(panels: Mapping[str, pd.DataFrame]) -> Figure:
 class SweepFigure:
     """The curves are drawn once. `frame(lam)` then draws only what moves, which is many times quicker."""
 
-    def __init__(
-        self, runs: pd.DataFrame, title: str, lambdas: list[float], paper: pd.DataFrame | None = None
-    ) -> None:
+    def __init__(self, runs: pd.DataFrame, title: str, lambdas: list[float], paper: pd.DataFrame | None = None) -> None:
         means = curves(runs)
         self.curves, tasks = by_estimator(means), np.arange(1, TASKS + 1)
         self.fig, axes = figure(2, 2, height=5, width=9, width_ratios=[1.7, 1])
@@ -86,9 +78,7 @@ class SweepFigure:
         main.set_xlim(shown.min() - 0.5, shown.max() + 0.5)
         main.set_title(title, fontsize=11)
         floor = min(means[by_task("accuracy")].min(axis=None), 90) - 4 if len(means) else 50
-        each.set(
-            xlabel="task", ylabel="accuracy (%)", xticks=tasks, xlim=(0.5, TASKS + 0.5), ylim=(floor, 101)
-        )
+        each.set(xlabel="task", ylabel="accuracy (%)", xticks=tasks, xlim=(0.5, TASKS + 0.5), ylim=(floor, 101))
         trade.set(xlabel="old tasks, 1 to 4 (%)", ylabel="new task, 5 (%)")
         for _, row in means[means.estimator == NO_EWC].iterrows():
             each.hlines(row[by_task("accuracy")], tasks - 0.42, tasks + 0.42, DARK, "--", linewidth=1)
@@ -123,9 +113,7 @@ class SweepFigure:
 
     def at(self, lam: float) -> dict[str, pd.Series]:
         """Each estimator's means at this λ, where it has any."""
-        rows = {
-            name: np.flatnonzero(np.isclose(c.lam.to_numpy(), lam, atol=0)) for name, c in self.curves.items()
-        }
+        rows = {name: np.flatnonzero(np.isclose(c.lam.to_numpy(), lam, atol=0)) for name, c in self.curves.items()}
         return {name: self.curves[name].iloc[i[0]] for name, i in rows.items() if len(i)}
 
     def frame(self, lam: float) -> bytes:
@@ -153,9 +141,7 @@ def plot_paired(panels: Mapping[str, pd.DataFrame]) -> Figure:
         for i, (name, row) in enumerate(table.iterrows()):
             ax.errorbar(row.difference, -i, xerr=row.margin, capsize=4, **look(str(name)))
         ax.axvline(0, color=DARK, linewidth=1)
-        ax.set_yticks(
-            -np.arange(len(table)), table.index.map(without_size)
-        )
+        ax.set_yticks(-np.arange(len(table)), table.index.map(without_size))
         ax.set(title=title, ylim=(0.5 - len(table), 0.5))
     fig.supxlabel("accuracy minus EXACT's, in points, with a 95% interval", fontsize=10)
     return fig

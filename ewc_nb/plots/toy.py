@@ -16,29 +16,23 @@ def weight_grid(centre: Tensor, reach: float) -> Tensor:
 
 
 def plot_toy(tasks: Mapping[str, tuple[Tensor, Tensor]], path: Tensor, step: int) -> Figure:
-    fig, (weights, inputs) = figure(2, height=4)
-    grid, w, scores = weight_grid(path.new_tensor([1, -1]), 5), path[step], []
+    fig, (weights, inputs) = figure(2, height=4.7)
+    grid, w, scores = weight_grid(path.new_tensor([3, -3]), 5), path[step], []
     for (name, (x, y)), color in zip(tasks.items(), (OLD, NEW), strict=True):
         loss = F.softplus((1 - 2 * y) * (grid @ x.T)).mean(-1)
-        levels = loss.min() + torch.tensor([0.06, 0.25, 1.0])
-        weights.contour(*grid.unbind(-1), loss, levels, colors=color, linewidths=[2, 1, 0.5])
-        weights.plot([], [], color=color, label=f"loss on {name}")
+        levels = loss.min() + torch.tensor([-1, 0.02, 0.1, 0.3])
+        weights.contourf(*grid.unbind(-1), loss, levels, colors=[(color, alpha) for alpha in (0.6, 0.3, 0.1)])
+        weights.fill([], [], color=color, alpha=0.5, label=f"low loss on {name}")
         for label, marker, face in ((1, "o", color), (0, "s", "white")):
             points = x[y == label][:50].T
-            inputs.plot(
-                *points, marker, color=color, markerfacecolor=face, markersize=4, label=f"{name}, y = {label}"
-            )
+            inputs.plot(*points, marker, color=color, markerfacecolor=face, markersize=4, label=f"{name}, y = {label}")
         scores.append(f"{name}: {((x @ w > 0) == y).double().mean():.0%} right")
     weights.plot(*path[: step + 1].T, color=DARK, label="training path")
     weights.plot(*w, "o", color=DARK, markersize=8)
-    weights.set(
-        xlabel="weight θ₁", ylabel="weight θ₂", title=f"The weights after {step} steps", aspect="equal"
-    )
+    weights.set(xlabel="weight θ₁", ylabel="weight θ₂", title=f"The weights after {step} steps", aspect="equal")
     if w.any():
-        inputs.axline((0, 0), (-float(w[1]), float(w[0])), color=DARK, label="boundary")
-        inputs.annotate(
-            "", tuple(1.5 * w / w.norm()), (0, 0), arrowprops={"arrowstyle": "->", "linewidth": 2}
-        )
+        inputs.axline((0, 0), (-float(w[1]), float(w[0])), color=DARK, linestyle="--", label="boundary")
+        inputs.annotate("", tuple(1.5 * w / w.norm()), (0, 0), arrowprops={"arrowstyle": "->", "linewidth": 2})
     inputs.set(
         xlabel="input x₁",
         ylabel="input x₂",
@@ -47,7 +41,7 @@ def plot_toy(tasks: Mapping[str, tuple[Tensor, Tensor]], path: Tensor, step: int
         ylim=(-4, 4),
         aspect="equal",
     )
-    fig.legend(loc="outside right center", frameon=False)
+    fig.legend(loc="outside lower center", ncols=4, frameon=False)
     return fig
 
 

@@ -32,9 +32,7 @@ def expect(got: Any, right: Any, mistakes: Mapping[str, Any]) -> None:
 
     if not equals(right):
         known = (text for text, value in mistakes.items() if equals(value))
-        raise Mistake(
-            next(known, f"Not quite: on a small test case you return {got}, where {right} is right.")
-        )
+        raise Mistake(next(known, f"Not quite: on a small test case you return {got}, where {right} is right."))
 
 
 ACCURACIES = torch.tensor([[0.9, 0.5, 0.4], [0.7, 1.0, 0.6], [0.6, 0.8, 0.95]])
@@ -62,9 +60,7 @@ def forgetting(answer: Answer) -> None:
 
 def quadratic(answer: Answer, weighted: bool) -> None:
     """The L2 anchor, or with a Fisher the EWC penalty."""
-    theta, old, f = torch.tensor(
-        [[1.0, -2.0, 4.0], [0.5, 1.0, 2.0], [3.0, 0.5, 2.0] if weighted else [1, 1, 1]]
-    )
+    theta, old, f = torch.tensor([[1.0, -2.0, 4.0], [0.5, 1.0, 2.0], [3.0, 0.5, 5.0] if weighted else [1, 1, 1]])
     named = [{"a": t[:2].clone(), "b": t[2:].clone()} for t in (theta, old, f)]
     for tensor in named[0].values():
         tensor.requires_grad_()
@@ -90,10 +86,7 @@ def logistic_fisher(answer: Answer) -> None:
     p = torch.sigmoid(w * x)
     right = sum(q * torch.autograd.grad(q.log(), w, retain_graph=True)[0] ** 2 for q in (p, 1 - p))
     mistakes = {
-        "You used one label, y = 1, as if it were the true one. Average over both, with weights p and 1 − p.": (
-            (1 - p) * x
-        )
-        ** 2,
+        "You used one label, as if it were the true one. Average over both.": ((1 - p) * x) ** 2,
         "You gave both labels the same weight. Weight them by p and 1 − p.": ((1 - p) ** 2 + p**2) * x**2 / 2,
         "The gradient has a factor x, and it gets squared too.": p * (1 - p) * x,
         "The gradient with respect to w has a factor x.": p * (1 - p),
@@ -112,9 +105,7 @@ def estimator(answer: Answer, labels: str, squares: str = "example") -> None:
         raise NotImplementedError
     advice = report.advice(labels, squares)
     if squares == "batch" and report.reduction == "sum":
-        advice.append(
-            "You squared the batch's sum, as the paper prints it. Square its mean, as the paper's code does."
-        )
+        advice.append("You squared the batch's sum, as the paper prints it. Square its mean, as the paper's code does.")
     if advice:
         raise Mistake(" ".join(advice))
 
@@ -129,10 +120,7 @@ def lambda_shift(answer: Answer) -> None:
 
 
 def trace_ratio(answer: Answer) -> None:
-    a, b = (
-        {"w": torch.tensor(w), "b": torch.tensor([bias])}
-        for w, bias in (([1.0, 3.0], 8.0), ([1.0, 1.0], 2.0))
-    )
+    a, b = ({"w": torch.tensor(w), "b": torch.tensor([bias])} for w, bias in (([1.0, 3.0], 8.0), ([1.0, 1.0], 2.0)))
     mistakes = {
         "That is b over a. Turn it round.": 1 / 3,
         "You averaged the entries' ratios. Sum each Fisher first, then divide.": 8 / 3,

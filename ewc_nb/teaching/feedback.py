@@ -22,7 +22,8 @@ class Feedback:
         return f"{LOOKS[self.state][0]} {self.text}"
 
     def _repr_html_(self) -> str:
-        return f'<div style="border-left: 4px solid {LOOKS[self.state][1]}; padding: 4px 8px">{escape(repr(self))}</div>'
+        style = f"border-left: 4px solid {LOOKS[self.state][1]}; padding: 4px 8px"
+        return f'<div style="{style}">{escape(repr(self))}</div>'
 
 
 def check(exercise: str, answer: Callable[..., Any]) -> Feedback:
@@ -32,9 +33,7 @@ def check(exercise: str, answer: Callable[..., Any]) -> Feedback:
         with seeded(0), differentiable(torch.device("cpu")):
             CHECKS[exercise](answer)
     except NotImplementedError:
-        return Feedback(
-            "unsolved", "Not solved yet. Come back when you like: the rest of the lesson runs without it."
-        )
+        return Feedback("unsolved", "Not solved yet. Come back when you like: the rest of the lesson runs without it.")
     except Mistake as mistake:
         return Feedback("wrong", str(mistake))
     except Exception as error:

@@ -9,9 +9,7 @@ from typing import Any
 import nbformat
 
 PACKAGE = Path(__file__).parents[1]
-INSTALLED = (
-    PACKAGE / "notebooks"
-).is_dir()  # a wheel holds the lessons; a checkout has them beside the package
+INSTALLED = (PACKAGE / "notebooks").is_dir()  # a wheel holds the lessons; a checkout has them beside the package
 LESSONS = (PACKAGE if INSTALLED else PACKAGE.parent) / "notebooks"
 MANIFEST = ".ewc-nb-handout.json"  # a hash of each file as we wrote it, to tell ours from edited ones
 SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION\n.*?### END SOLUTION", re.MULTILINE | re.DOTALL)
@@ -32,9 +30,7 @@ def read_lesson(path: Path, solutions: bool, outputs: bool, source: str | None =
                 r"\1# Your code here, in place of the next line.\n\1raise NotImplementedError", cell.source
             )
         if source and "setup" in tags:
-            cell.source = cell.source.replace(
-                'SOURCE = ""', f"SOURCE = {json.dumps(source, ensure_ascii=False)}", 1
-            )
+            cell.source = cell.source.replace('SOURCE = ""', f"SOURCE = {json.dumps(source, ensure_ascii=False)}", 1)
         if not outputs or ("exercise" in tags and not solutions):
             cell.outputs, cell.execution_count = [], None
     return notebook
@@ -54,9 +50,7 @@ def write_files(folder: Path, files: dict[str, bytes]) -> tuple[list[Path], list
     written, kept = [], []
     for name, content in files.items():
         path = folder / name
-        if path.is_symlink() or (
-            path.exists() and digest(path.read_bytes()) not in (ours.get(name), digest(content))
-        ):
+        if path.is_symlink() or (path.exists() and digest(path.read_bytes()) not in (ours.get(name), digest(content))):
             kept.append(path)
             continue
         path.parent.mkdir(exist_ok=True)
@@ -75,9 +69,7 @@ def write_handout(
         from ewc_nb.teaching.pages import make_pages
 
         return write_files(folder, make_pages(notebooks))
-    return write_files(
-        folder, {f"{name}.ipynb": nbformat.writes(nb).encode() for name, nb in notebooks.items()}
-    )
+    return write_files(folder, {f"{name}.ipynb": nbformat.writes(nb).encode() for name, nb in notebooks.items()})
 
 
 def copy_lessons(folder: Path) -> None:

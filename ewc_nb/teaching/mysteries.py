@@ -37,9 +37,7 @@ def mystery_b(model: nn.Module, loader: Any) -> Fisher:
 
 
 def mystery_c(model: nn.Module, loader: Any) -> Fisher:
-    return squared_losses(
-        model, singly(loader), lambda logits, y: torch.multinomial(logits.softmax(1), 1)[:, 0]
-    )
+    return squared_losses(model, singly(loader), lambda logits, y: torch.multinomial(logits.softmax(1), 1)[:, 0])
 
 
 def mystery_d(model: nn.Module, loader: Any) -> Fisher:

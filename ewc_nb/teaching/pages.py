@@ -1,4 +1,4 @@
-"""The course as pages that open from disk. nbconvert writes them, and the maths becomes MathML, which needs no script."""
+"""The course as pages that open from disk. The maths becomes MathML, which needs no script."""
 
 import json
 import re
@@ -31,9 +31,7 @@ class MathRenderer(IPythonRenderer):
 
 
 def markdown(source: str) -> str:
-    html = str(
-        MarkdownWithMath(renderer=MathRenderer(escape=False, exclude_anchor_links=True)).render(source)
-    )
+    html = str(MarkdownWithMath(renderer=MathRenderer(escape=False, exclude_anchor_links=True)).render(source))
     return re.sub(r'(href="\d\d_\w+)\.ipynb', r"\1.html", html)
 
 
@@ -51,9 +49,7 @@ def make_slider() -> tuple[str, dict[str, bytes]]:
             files = [f"frames/{preset}{'-normalized' * normalize}-{lam:g}.png" for lam in lambdas]
             frames |= {file: figure.frame(lam) for file, lam in zip(files, lambdas, strict=True)}
             about = f"{PRESETS[preset].about}. {caption(runs)}"
-            sweeps.append(
-                {"title": title, "about": about, "files": files, "labels": [power(lam) for lam in lambdas]}
-            )
+            sweeps.append({"title": title, "about": about, "files": files, "labels": [power(lam) for lam in lambdas]})
     return Template((HERE / "slider.html").read_text("utf-8")).substitute(sweeps=json.dumps(sweeps)), frames
 
 
@@ -79,12 +75,8 @@ def make_pages(notebooks: dict[str, Any]) -> dict[str, bytes]:
         bodies[name] = exporter.from_notebook_node(notebook)[0]
     items = "".join(f'<li><a href="{name}.html">{escape(title)}</a></li>' for name, title in titles.items())
     titles["index"] = "The Fisher Information in Elastic Weight Consolidation"
-    bodies["index"] = (
-        f'<h1>{titles["index"]}</h1><ul class="lessons">{items}</ul><h2>The λ slider</h2>{slider}'
-    )
-    links = "".join(
-        f'<a href="{name}.html" title="{escape(titles[name])}">{int(name[:2])}</a>' for name in notebooks
-    )
+    bodies["index"] = f'<h1>{titles["index"]}</h1><ul class="lessons">{items}</ul><h2>The λ slider</h2>{slider}'
+    links = "".join(f'<a href="{name}.html" title="{escape(titles[name])}">{int(name[:2])}</a>' for name in notebooks)
     page, colours = (
         Template((HERE / "page.html").read_text("utf-8")),
         HtmlFormatter().get_style_defs(".highlight"),

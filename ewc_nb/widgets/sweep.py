@@ -31,11 +31,7 @@ SECONDS_BETWEEN_REDRAWS = 0.7  # drawing holds Python's lock, and more of it wou
 
 @cache
 def stored(preset: str, normalize: bool) -> pd.DataFrame:
-    return (
-        load_results(preset, normalize=normalize, controls=True)
-        if preset in stored_presets()
-        else to_frame([])
-    )
+    return load_results(preset, normalize=normalize, controls=True) if preset in stored_presets() else to_frame([])
 
 
 class SweepWidget(Panel):
@@ -68,9 +64,7 @@ class SweepWidget(Panel):
 
         seeds = tuple(dict.fromkeys(run.seed for run in asked))
         counts = sorted({seeds, *(tuple(range(n)) for n in (1, 2, 3, 5, 10, 30))}, key=len)
-        labels = [
-            str(len(s)) if s == tuple(range(len(s))) else f"numbers {', '.join(map(str, s))}" for s in counts
-        ]
+        labels = [str(len(s)) if s == tuple(range(len(s))) else f"numbers {', '.join(map(str, s))}" for s in counts]
         self.ticks = [checkbox(name_of(e), e in chosen) for e in self.offered(first)]
         self.controls = c = {
             "preset": dropdown("Preset", list(self.presets), first.name),
@@ -85,9 +79,7 @@ class SweepWidget(Panel):
         }
         c["lam"].layout = {"width": "100%", "max_width": "640px"}
         self.run_button = w.Button(description="Run", button_style="primary", tooltip="Train a live sweep")
-        self.cancel_button = w.Button(
-            description="Cancel", disabled=True, tooltip="Stop, and keep the finished runs"
-        )
+        self.cancel_button = w.Button(description="Cancel", disabled=True, tooltip="Stop, and keep the finished runs")
         self.progress = w.FloatProgress(max=1.0)
         self.banner, self.readout, self.status = w.HTML(), w.HTML(), w.HTML("Run trains a live sweep here.")
         for name in ("banner", "readout", "status"):
@@ -161,9 +153,7 @@ class SweepWidget(Panel):
             return
         lam = self.value("lam")
         self.image.value = self.figure.frame(lam)
-        scores = [
-            f"{escape(name)} <b>{means.percent:.1f}%</b>" for name, means in self.figure.at(lam).items()
-        ]
+        scores = [f"{escape(name)} <b>{means.percent:.1f}%</b>" for name, means in self.figure.at(lam).items()]
         self.readout.value = f"At λ = {power(lam)}: " + (" · ".join(scores) or "no runs")
 
     def start(self) -> None:

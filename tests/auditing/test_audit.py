@@ -31,10 +31,17 @@ def test_the_ten_public_recipes(name):
     assert {key: getattr(report, key) for key in expected} == expected
 
 
-@pytest.mark.parametrize("estimator", [Exact(), Exact(100), Sample(), Empirical(), Batched(), Batched(50, "sum")], ids=str)
+@pytest.mark.parametrize(
+    "estimator", [Exact(), Exact(100), Sample(), Empirical(), Batched(), Batched(50, "sum")], ids=str
+)
 def test_our_own_estimators(estimator):
     report = audit(estimator)
-    assert (report.nearest, report.factor, report.eval_mode, report.changes) == (estimator.family, 1, True, ())
+    assert (report.nearest, report.factor, report.eval_mode, report.changes) == (
+        estimator.family,
+        1,
+        True,
+        (),
+    )
     assert report.reduction == getattr(estimator, "reduction", None)
     assert (report.advice() == []) == (estimator == Exact())
 

@@ -66,10 +66,19 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     meta = {"filename": "batch", "key": "label_names", "md5": md5(BATCH)}
     for owner, changes in (
-        (CIFAR10, {"url": url + "cifar", "tgz_md5": md5(FILES["/cifar"]), "train_list": sums, "test_list": sums, "meta": meta}),
+        (
+            CIFAR10,
+            {
+                "url": url + "cifar",
+                "tgz_md5": md5(FILES["/cifar"]),
+                "train_list": sums,
+                "test_list": sums,
+                "meta": meta,
+            },
+        ),
         (MNIST, {"mirrors": [url + "gone/", url], "resources": [("digits.gz", md5(FILES["/digits.gz"]))]}),
         (download, {"MNIST_FILES": {"digits": md5(gzip.decompress(FILES["/digits.gz"]))}}),
-    ):  # fmt: skip
+    ):
         for key, value in changes.items():
             monkeypatch.setattr(owner, key, value)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -91,7 +100,8 @@ def test_one_command_gets_both_then_only_what_is_damaged(server, tmp_path, capsy
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("stall", "timed out"), ("short", "ended after 10"), ("wrong", "checksum"), ("missing", "404")]
+    ("fault", "cause"),
+    [("stall", "timed out"), ("short", "ended after 10"), ("wrong", "checksum"), ("missing", "404")],
 )
 def test_a_failure_says_which_file_to_put_where(server, tmp_path, capsys, monkeypatch, fault, cause):
     server.fault = fault

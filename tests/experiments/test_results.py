@@ -44,7 +44,9 @@ def test_format_1_opens_whole(write):
 
 def resaved(delimiter=",", cell=str, order=1):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter).writerows(map(cell, row[::order]) for row in csv.reader(FORMAT_1.splitlines()))
+    csv.writer(text, delimiter=delimiter).writerows(
+        map(cell, row[::order]) for row in csv.reader(FORMAT_1.splitlines())
+    )
     return text.getvalue()
 
 
@@ -134,8 +136,12 @@ def test_summaries_against_plain_arithmetic():
         name: 100 * runs[(runs.estimator == name) & (runs.lam == lam)].sort_values("seed").accuracy.to_numpy()
         for name, lam in table.lam.items()
     }
-    assert table.percent["SAMPLE"] == approx(100 * runs.query("estimator == 'SAMPLE'").groupby("lam").accuracy.mean().max())
+    assert table.percent["SAMPLE"] == approx(
+        100 * runs.query("estimator == 'SAMPLE'").groupby("lam").accuracy.mean().max()
+    )
     assert table["sem"]["SAMPLE"] == approx(top["SAMPLE"].std(ddof=1) / np.sqrt(30))
     gaps = top["SAMPLE"] - top["EXACT"]
-    assert paired(runs).loc["SAMPLE"].tolist() == approx([gaps.mean(), 2.045 * gaps.std(ddof=1) / np.sqrt(30)], rel=1e-3)
+    assert paired(runs).loc["SAMPLE"].tolist() == approx(
+        [gaps.mean(), 2.045 * gaps.std(ddof=1) / np.sqrt(30)], rel=1e-3
+    )
     assert half_rise(pd.DataFrame({"lam": [1, 10, 100], "percent": [80, 84, 100]}), 80) == approx(1.375)

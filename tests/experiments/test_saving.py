@@ -126,7 +126,9 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_rows(tmp_path):
         with Client(scheduler_file=tmp_path / "scheduler.json", timeout=60) as client:
             client.wait_for_workers(2, timeout=60)
             names = {w["name"]: address for address, w in client.scheduler_info()["workers"].items()}
-            processes.append(subprocess.Popen(command(*SMALL, 8, "--out", out, "--scheduler", client.scheduler.address)))
+            processes.append(
+                subprocess.Popen(command(*SMALL, 8, "--out", out, "--scheduler", client.scheduler.address))
+            )
             wait_until(lambda: has_rows(out) and client.processing()[names["killed"]])
             processes[2].kill()
             assert len(load_results(out)) < 16

@@ -129,7 +129,8 @@ def test_the_step_loop_mixes_no_devices_and_reads_nothing_back(preset, runs):
 @pytest.mark.slow
 @pytest.mark.data
 @pytest.mark.parametrize(
-    ("name", "sizes"), [("mnist", [60_000, 10_000]), ("cifar10", [50_000, 10_000]), ("cifar10-small", [5120, 5120])]
+    ("name", "sizes"),
+    [("mnist", [60_000, 10_000]), ("cifar10", [50_000, 10_000]), ("cifar10-small", [5120, 5120])],
 )
 def test_a_few_steps_on_the_real_data(name, sizes):
     preset = replace(PRESETS[name], steps=3)

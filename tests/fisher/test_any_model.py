@@ -90,7 +90,10 @@ BY_RULES = {
     "in-place input": (lambda: two(lambda m, x: m.b(m.a(x.clone().mul_(2)))), FLAT),
 }
 OTHERS = {
-    "attention": (lambda: headed(Net(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(4, 2, batch_first=True))), SEQUENCE),
+    "attention": (
+        lambda: headed(Net(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(4, 2, batch_first=True))),
+        SEQUENCE,
+    ),
     "transformer": (lambda: headed(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)), SEQUENCE),
     "lstm": (lambda: recurrent(nn.LSTM, num_layers=2, bidirectional=True), SEQUENCE),
     "gru": (lambda: recurrent(nn.GRU), SEQUENCE),
@@ -107,13 +110,19 @@ OTHERS = {
     "transposed conv": (lambda: headed(nn.ConvTranspose2d(4, 2, 2), nn.PReLU(), nn.RMSNorm(7)), IMAGE),
     "time first": (lambda: two(lambda m, x: m.b(m.a(x.transpose(0, 1)).tanh().mean(0))), SEQUENCE),
     "time first, three steps": (lambda: two(lambda m, x: m.b(m.a(x.transpose(0, 1)).tanh().mean(0))), (3, 4)),
-    "time folded into the batch": (lambda: two(lambda m, x: m.b(m.a(x.flatten(0, 1)).view_as(x).tanh().mean(1))), SEQUENCE),
+    "time folded into the batch": (
+        lambda: two(lambda m, x: m.b(m.a(x.flatten(0, 1)).view_as(x).tanh().mean(1))),
+        SEQUENCE,
+    ),
     "rows reversed": (lambda: two(lambda m, x: m.b(m.a(x.flip(0)).flip(0).tanh())), FLAT),
     "shared positions": (lambda: headed(Net(lambda m, x: x + m.e(torch.arange(6)), e=nn.Embedding(6, 4))), SEQUENCE),
     "branch on the data": (lambda: two(lambda m, x: m.b(torch.stack([m.a(r) if r[0] > 0 else r for r in x]))), FLAT),
     "custom function": (lambda: two(lambda m, x: m.b(x @ Cubed.apply(m.a.weight))), FLAT),
-    "checkpointed": (lambda: two(lambda m, x: m.b(torch.utils.checkpoint.checkpoint(m.a, x, use_reentrant=False).tanh())), FLAT),
-}  # fmt: skip
+    "checkpointed": (
+        lambda: two(lambda m, x: m.b(torch.utils.checkpoint.checkpoint(m.a, x, use_reentrant=False).tanh())),
+        FLAT,
+    ),
+}
 
 
 def build(make, shape, count=6):
@@ -184,9 +193,7 @@ def test_random_architectures(seed):
     def conv():
         kernel, dilation = pick([1, 2, 3]), pick([1, 2])
         mode = pick(["zeros", "replicate"])
-        return nn.Conv2d(
-            4, 4, kernel, pick([1, 2]), kernel, dilation, pick([1, 2, 4]), pick([True, False]), mode
-        )
+        return nn.Conv2d(4, 4, kernel, pick([1, 2]), kernel, dilation, pick([1, 2, 4]), pick([True, False]), mode)
 
     kinds = [
         conv,

@@ -26,9 +26,7 @@ def test_every_estimator_equals_its_loop(classes):
     assert_same(fast(Exact(n=4)), loops.exact(model, x[order[:4]], classes))
     for reduction in ("mean", "sum"):
         assert_same(fast(Batched(4, reduction, False)), loops.batched(model, x, y, 4, reduction, classes))
-        assert_same(
-            fast(Batched(4, reduction)), loops.batched(model, x[order], y[order], 4, reduction, classes)
-        )
+        assert_same(fast(Batched(4, reduction)), loops.batched(model, x[order], y[order], 4, reduction, classes))
 
 
 def test_batches_of_one_are_empirical():

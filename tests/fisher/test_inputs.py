@@ -56,9 +56,7 @@ def test_a_text_model_with_keyword_inputs_and_a_logits_attribute():
             self.embed, self.head = nn.Embedding(9, 4), nn.Linear(4, 3)
 
         def forward(self, input_ids, attention_mask):
-            return SimpleNamespace(
-                logits=self.head((self.embed(input_ids) * attention_mask[..., None]).sum(1))
-            )
+            return SimpleNamespace(logits=self.head((self.embed(input_ids) * attention_mask[..., None]).sum(1)))
 
     model, ids = Text().double(), torch.randint(9, (8, 5))
     batch = {

@@ -79,9 +79,7 @@ def test_dropout_is_off():
 
 
 def test_a_weight_used_twice_has_one_gradient():
-    model = Net(
-        lambda m, x: nn.functional.pad(m.layer(m.layer(x)) - 1, (0, 1)), layer=nn.Linear(1, 1, bias=False)
-    )
+    model = Net(lambda m, x: nn.functional.pad(m.layer(m.layer(x)) - 1, (0, 1)), layer=nn.Linear(1, 1, bias=False))
     nn.init.ones_(model.layer.weight)
     assert fisher_diagonal(model, torch.ones(1, 1))["layer.weight"].item() == approx(1.0)
 

@@ -1,0 +1,89 @@
+import re
+
+import nbformat
+import papermill
+import pytest
+
+from ewc_nb.teaching.checks import CHECKS
+from ewc_nb.teaching.handout import lessons, write_handout
+from running import assert_clean, execute, outputs_of, verdicts
+
+each_lesson = pytest.mark.parametrize("path", lessons(), ids=lambda path: path.stem)
+SHORT = {"seeds": 1, "estimators": ["exact"], "lambdas": [1e5]}
+
+
+def printed(notebook):
+    return "".join(output.get("text", "") for output in outputs_of(notebook))
+
+
+@each_lesson
+def test_a_lesson_runs_and_its_solutions_pass(path, tmp_path):
+    notebook = execute(path, tmp_path, seed=1)
+    assert verdicts(notebook) == {"✓"}
+    assert "ewc-" in str(notebook.metadata.widgets)  # so the scan for errors had a widget to look at
+
+
+@each_lesson
+def test_a_lesson_reads_well_as_committed(path):
+    notebook = nbformat.read(path, 4)
+    nbformat.validate(notebook)
+    assert_clean(notebook)
+    assert path.stat().st_size < 1.5e6
+    assert "widgets" not in notebook.metadata
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+    stills = outputs_of(notebook, "widget") + outputs_of(notebook, "sweep-widget")
+    assert [set(output.data) for output in stills] == [{"image/png", "text/plain"}]
+    assert verdicts(notebook) == {"✓"}
+    assert all((path.parent / link).exists() for link in re.findall(r"\((\w+\.ipynb)\)", path.read_text("utf-8")))
+
+
+def test_every_check_belongs_to_an_exercise():
+    cells = [cell for path in lessons() for cell in nbformat.read(path, 4).cells]
+    assert len(lessons()) == 7
+    assert {name for cell in cells for name in re.findall(r'check\("(.*?)"', cell.source)} == set(CHECKS)
+
+
+@pytest.mark.parametrize(
+    ("target", "when"),
+    [("experiments.workers.later_tasks", "True"), ("plots.sweep.SweepFigure.frame", "args[1] == 1e13")],
+)
+def test_the_sweep_notebook_fails_if_the_worker_or_a_callback_raises(tmp_path, target, when):
+    notebook = nbformat.read(lessons()[4], 4)
+    sabotage = f"""
+import ewc_nb.widgets
+real = ewc_nb.{target}
+def broken(*args):
+    if {when}:
+        raise RuntimeError("broken on purpose")
+    return real(*args)
+ewc_nb.{target} = broken"""
+    notebook.cells.insert(1, nbformat.v4.new_code_cell(sabotage))
+    nbformat.write(notebook, tmp_path / "broken.ipynb")
+    with pytest.raises(papermill.PapermillExecutionError, match="broken on purpose"):
+        execute(tmp_path / "broken.ipynb", tmp_path, **SHORT)
+
+
+@pytest.mark.slow
+@each_lesson
+def test_a_student_copy_runs_to_the_end_unsolved(path, tmp_path):
+    write_handout(tmp_path)
+    assert verdicts(execute(tmp_path / path.name, tmp_path)) == {"…"}
+
+
+@pytest.mark.slow
+@pytest.mark.data
+@pytest.mark.parametrize("preset", ["mnist", "cifar10-small"])
+def test_the_explorer_on_real_data(tmp_path, preset):
+    assert verdicts(execute(lessons()[3], tmp_path, preset=preset)) == {"✓"}
+
+
+@pytest.mark.slow
+@pytest.mark.data
+def test_a_live_sweep_on_mnist(tmp_path):
+    notebook = execute(lessons()[4], tmp_path, preset="mnist", device="cpu", **SHORT)
+    assert "Done: 2 of 2 mnist runs finished on cpu" in printed(notebook)
+
+
+@pytest.mark.gpu
+def test_a_live_sweep_on_cuda(tmp_path):
+    assert "Done: 71 of 71 digits runs finished on cuda" in printed(execute(lessons()[4], tmp_path, device="cuda"))

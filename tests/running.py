@@ -1,0 +1,33 @@
+"""Run a notebook so that nothing can hide: papermill alone passes one whose widgets have failed."""
+
+import json
+import os
+from pathlib import Path
+
+import papermill
+
+
+def outputs_of(notebook, tag=None):
+    cells = [cell for cell in notebook.cells if tag is None or tag in cell.metadata.get("tags", [])]
+    return [output for cell in cells for output in cell.get("outputs", [])]
+
+
+def verdicts(notebook):
+    return {output.data["text/plain"][0] for output in outputs_of(notebook, "exercise")}
+
+
+def assert_clean(notebook):
+    assert [output.text for output in outputs_of(notebook) if output.get("name") == "stderr"] == []
+    state = json.dumps(notebook.metadata.get("widgets", {}))
+    assert "ewc-error" not in state
+    assert '"output_type": "error"' not in state
+
+
+def execute(path, folder, **parameters):
+    """EWC_NB_EXECUTED names a folder that keeps the executed notebooks."""
+    kept = Path(os.environ.get("EWC_NB_EXECUTED") or folder).resolve() / folder.name
+    kept.mkdir(parents=True, exist_ok=True)
+    options = {"execution_timeout": 600, "progress_bar": False, "cwd": folder}
+    notebook = papermill.execute_notebook(path, kept / path.name, parameters, **options)
+    assert_clean(notebook)
+    return notebook

@@ -1,0 +1,160 @@
+"""The course in Chromium, which can reach loopback alone. Screenshots go to the test's temporary folder."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import time
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from ewc_nb.cli import main
+from ewc_nb.teaching.handout import lessons
+from helpers import command
+
+pytestmark = [pytest.mark.slow, pytest.mark.browser]
+QUIET = [
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"),
+    *("--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
+]
+SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+READY = """() => {
+    const kernel = window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel;
+    return kernel?.connectionStatus === "connected" && kernel.status === "idle";
+}"""
+expect.set_options(timeout=180_000)
+
+
+@pytest.fixture
+def page():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        page = browser.new_page(viewport={"width": 1400, "height": 1150})
+        page.set_default_timeout(180_000)
+        yield page
+        browser.close()
+
+
+@pytest.fixture
+def open_lesson(page, tmp_path):
+    """Starts `ewc-nb lab`, and gives a function that opens a lesson and runs all its cells."""
+    for name, values in SETTINGS.items():
+        (path := tmp_path / f"settings/@jupyterlab/{name}.jupyterlab-settings").parent.mkdir(parents=True)
+        path.write_text(json.dumps(values))
+    token = secrets.token_hex()
+    folders = {
+        "JUPYTERLAB_SETTINGS_DIR": "settings",
+        "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
+        "JUPYTER_CONFIG_DIR": "config",
+        "JUPYTER_RUNTIME_DIR": "runtime",
+    }
+    env = os.environ | {key: str(tmp_path / name) for key, name in folders.items()} | {"JUPYTER_TOKEN": token}
+    options = [
+        *("--no-browser", "--ip=127.0.0.1", "--port=0", "--LabApp.expose_app_in_browser=True"),
+        *("--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    with subprocess.Popen(command("lab", tmp_path / "course", *options), env=env) as lab:
+        try:
+            while not (found := [p for p in tmp_path.glob("runtime/jpserver-*.json") if p.stat().st_size]):
+                assert lab.poll() is None
+                time.sleep(0.2)
+            url = json.loads(found[0].read_text())["url"]
+
+            def open_lesson(name=None):
+                page.goto(f"{url}{f'lab/tree/{name}' if name else ''}?token={token}")
+                page.wait_for_function(READY)
+                page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells') }")
+                expect(page.locator(".jp-Notebook .jp-CodeCell .jp-InputPrompt").last).to_have_text(re.compile(r"\d"))
+
+            yield open_lesson
+        finally:
+            lab.terminate()
+
+
+def expect_new_picture(widget, action):
+    picture = widget.locator("img")
+    before = picture.get_attribute("src")
+    action()
+    expect(picture).not_to_have_attribute("src", before)
+    expect(widget.locator(".ewc-error")).to_have_count(0)
+
+
+def test_the_sweep_widget(page, open_lesson, tmp_path):
+    open_lesson()  # the lab opens on the slider
+    widget = page.locator(".ewc-sweep")
+    banner, readout, status = (widget.locator(f".ewc-{name}") for name in ("banner", "readout", "status"))
+    expect(banner).to_contain_text("STORED")
+    expect(readout).to_contain_text("At λ = 10³")
+    expect_new_picture(widget, lambda: widget.locator(".noUi-handle").press("ArrowRight"))
+    expect(readout).to_contain_text("At λ = 10⁴")
+    widget.screenshot(path=tmp_path / "stored.png")
+
+    widget.get_by_label("Seeds").select_option("30")
+    widget.get_by_role("button", name="Run").click()
+    expect(banner).to_contain_text(re.compile(r"LIVE.* \d+ runs"))
+    expect(status).to_contain_text("Running")
+    widget.locator(".noUi-handle").press("ArrowLeft")
+    expect(readout).to_contain_text("At λ = 10³")
+    widget.screenshot(path=tmp_path / "running.png")
+    widget.get_by_role("button", name="Cancel").click()
+    expect(status).to_contain_text(re.compile(r"Cancelled: [1-9]\d* of 2130"))
+    expect(readout).to_contain_text("EXACT")
+    widget.get_by_label("Show").select_option("stored")
+    expect(banner).to_contain_text("STORED")
+
+    widget.get_by_label("Preset").select_option("mnist")
+    widget.get_by_label("The paper's curves").check()
+    expect(banner).to_contain_text("read off the paper's figure")
+    expect(widget.locator(".ewc-error")).to_have_count(0)
+    widget.screenshot(path=tmp_path / "paper.png")
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 6, 7])
+def test_a_lessons_explorer(page, open_lesson, tmp_path, number):
+    open_lesson(lessons()[number - 1].name)
+    widgets = page.locator(".ewc-explorer")
+    expect(widgets.first).to_be_visible()
+    for i, widget in enumerate(widgets.all()):
+        for handle in widget.locator(".noUi-handle").all():
+            key = "ArrowRight" if float(handle.get_attribute("aria-valuenow")) == 0 else "ArrowLeft"
+            expect_new_picture(widget, lambda handle=handle, key=key: handle.press(key))
+        for menu in widget.locator("select").all()[:2]:
+            other = 0 if menu.evaluate("menu => menu.selectedIndex") else 1
+            expect_new_picture(widget, lambda menu=menu, other=other: menu.select_option(index=other))
+        widget.screenshot(path=tmp_path / f"explorer-{i}.png")
+    expect(page.locator(".jp-Notebook mjx-merror, [data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
+
+
+def test_the_pages_need_no_kernel_and_no_network(page, tmp_path):
+    assert main(["handout", str(tmp_path), "--html"]) == 0
+    requests = []
+    page.context.set_offline(True)
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "index.html").as_uri())
+    page.locator(".lessons a").nth(4).click()
+    frame = page.locator("#frame")
+    expect(frame).to_have_attribute("src", "frames/digits-1000.png")
+    page.locator("#lam").press("ArrowRight")
+    expect(frame).to_have_attribute("src", "frames/digits-10000.png")
+    page.locator("#sweep").select_option("mnist: stored results")
+    expect(frame).to_have_attribute("src", "frames/mnist-10000.png")
+    page.wait_for_function("document.images[0].naturalWidth > 0")
+    for width in (1920, 375):
+        page.set_viewport_size({"width": width, "height": 1080})
+        for lesson in lessons():
+            page.goto((tmp_path / f"{lesson.stem}.html").as_uri())
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            assert page.locator("math").count() > 3
+            assert not re.search(r"\$|\\[a-z]{2}|BEGIN SOLUTION", page.locator("main").inner_text())
+            for link in page.locator("a[href$='.html']").all():
+                assert (tmp_path / link.get_attribute("href")).exists()
+            page.screenshot(path=tmp_path / f"{lesson.stem}-{width}.png", full_page=True)
+    assert [url for url in requests if not url.startswith(("file:", "data:"))] == []

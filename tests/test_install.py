@@ -1,0 +1,99 @@
+"""The ways to install, each in an environment of its own outside the checkout. They need a package index."""
+
+import os
+import shutil
+import sys
+import sysconfig
+import zipfile
+
+import nbformat
+import pytest
+
+from ewc_nb.teaching.handout import lessons
+from helpers import ROOT, run
+from running import assert_clean, verdicts
+
+pytestmark = [pytest.mark.slow, pytest.mark.install]
+COLAB = "ipywidgets==7.7.1", "ipython==7.34.0", "ipykernel==6.17.1", "matplotlib==3.10.*", "pandas==2.2.*"
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A git repository of the working tree."""
+    copy = tmp_path / "source"
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    for step in (["init"], ["add", "."], ["commit", "-m", "Copy"]):
+        run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *step, cwd=copy)
+    return copy
+
+
+def environment(folder):
+    """Runs commands in `folder`, with its `env` active and nothing of ours on the path."""
+    env = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    env["PATH"] = f"{folder / 'env/bin'}{os.pathsep}{env['PATH']}"
+    return lambda *args: run(*args, cwd=folder, env=env)
+
+
+def check_lesson(inside, path):
+    inside("papermill", "--execution-timeout", 600, path, path)
+    notebook = nbformat.read(path, 4)
+    assert_clean(notebook)
+    assert verdicts(notebook) == {"✓"}
+
+
+def test_the_wheel_and_a_git_url(source, tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, source)  # the wheel is built from the sdist
+    (wheel,) = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert sum(name.endswith(".ipynb") for name in names) == 7
+    assert sum("/stored/" in name for name in names) == 3
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    inside = environment(tmp_path)
+    for name, address in (("wheel", wheel.as_uri()), ("git", f"git+{source.as_uri()}")):
+        inside("pip", "install", "--quiet", "--no-compile", f"ewc-nb[lab] @ {address}")
+        assert "4." in inside("ewc-nb", "lab", name, "--version")  # JupyterLab's, in place of a server
+        check_lesson(inside, tmp_path / name / "05_lambda_sweep.ipynb")
+        inside("pip", "uninstall", "--yes", "ewc-nb")
+    shutil.rmtree(tmp_path / "env")
+
+
+def test_colabs_versions_and_the_setup_cell(source, tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    inside = environment(tmp_path)
+    inside("pip", "install", "--quiet", *COLAB, "papermill", "pytest", "setuptools")
+    # As on Colab, torch and the rest are there already. They are borrowed, behind the older packages.
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (borrowed := tmp_path / "borrowed").mkdir()
+    for path in (ROOT / sysconfig.get_path("purelib")).iterdir():
+        if "ewc_nb" not in path.name:
+            (borrowed / path.name).symlink_to(path)
+    (packages / "borrowed.pth").write_text(str(borrowed))
+    before = set(inside("pip", "list", "--format=freeze").split())
+    run(
+        sys.executable,
+        "-m",
+        "ewc_nb",
+        "handout",
+        tmp_path,
+        "--solutions",
+        "--source",
+        f"git+{source.as_uri()}",
+    )
+    inside("papermill", lessons()[1].name, "first.ipynb")  # this one installs
+    assert {line.partition("==")[0] for line in before ^ set(inside("pip", "list", "--format=freeze").split())} == {
+        "ewc-nb"
+    }
+    for lesson in lessons():
+        check_lesson(inside, tmp_path / lesson.name)
+    inside("pytest", source / "tests/widgets")
+
+
+@pytest.mark.conda
+def test_conda(source, tmp_path):
+    run("micromamba", "create", "--yes", "--prefix", tmp_path / "env", "--file", source / "environment.yml")
+    for lesson in lessons():
+        check_lesson(environment(tmp_path), source / "notebooks" / lesson.name)
+    shutil.rmtree(tmp_path / "env")
