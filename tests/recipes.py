@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 
 def recipe(model, loader, labels="true", b=1, reduction="mean", train=False, first=None, cap=None, **odd):
-    """b=None keeps the loader's batches. It uses the global generator and leaves gradients behind, as real code does."""
+    """b=None keeps the loader's batches. Like real code, it uses the global generator and leaves .grad set."""
     if not train:
         model.eval()
     if b is not None:

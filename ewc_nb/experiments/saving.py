@@ -20,12 +20,10 @@ def saved_rows(path: Path, experiment: Mapping[str, str]) -> pd.DataFrame:
     rows = read_file(path)
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         if file.readline() != HEADER:
-            raise ValueError(
-                f"{path} was saved by another program. Sweep into a new file; load_results pools both."
-            )
+            raise ValueError(f"{path} was saved by another program. Sweep into a new file; load_results pools both.")
     rows = rows[rows.preset == experiment["preset"].lower()]
     for column in ("settings", "data"):
-if others := set(rows[column]) - {experiment[column].lower()}:
+        if others := set(rows[column]) - {experiment[column].lower()}:
             raise ValueError(
                 f"{path} holds {experiment['preset']} runs with other {column} ({others.pop()}) than this sweep's "
                 f"({experiment[column]}). Sweep into a new file."
@@ -42,15 +40,9 @@ def save(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
         saved = saved_rows(path, {c: rows[0][c] for c in EXPERIMENT}) if rows else to_frame([])
         done = {key_of(row) for row in saved[RUN].to_dict("records")}  # another sweep may have been quicker
         old = (path.read_bytes() if path.exists() else b"") or HEADER.encode()
-        new = (
-            old
-            + b"\n" * (not old.endswith(b"\n"))
-            + to_text(r for r in rows if key_of(r) not in done).encode()
-        )
+        new = old + b"\n" * (not old.endswith(b"\n")) + to_text(r for r in rows if key_of(r) not in done).encode()
         if len(new) > MAX_BYTES:
-            raise ValueError(
-                f"{path} has reached the limit of {MAX_BYTES / 1e6:.0f} MB. Go on in a new file."
-            )
+            raise ValueError(f"{path} has reached the limit of {MAX_BYTES / 1e6:.0f} MB. Go on in a new file.")
         try:
             with draft.open("wb") as file:
                 file.write(new)
