@@ -157,10 +157,15 @@ def test_reproducing_the_paper():
     small = best(v["cifar"])
     assert (small.percent.drop("NO EWC") > small.percent["NO EWC"] + 4).all()
     assert small.half_rise["BATCHED (b=32)"] > small.half_rise["EXACT"] + 1
+    assert small.half_rise[["SAMPLE", "EMPIRICAL"]].tolist() == approx([small.half_rise["EXACT"]] * 2, abs=0.7)
+    traces = v["cifar"].groupby("estimator").trace_1.median()
+    assert traces["EMPIRICAL"] > traces["EXACT"] / 3
+    assert ours["sem"]["NO EWC"] > 2 * ours["sem"][five].max()
+    assert all(paired(v[name]).difference.abs().max() < 1.5 for name in ("mnist", "cifar"))
     digits = paired(v["digits"])
     assert set(digits.index[digits.difference + digits.margin < 0]) == {"SAMPLE", "EMPIRICAL"}
     assert (v["choices"].diff().dropna() >= 0).all(axis=None)
-    assert mean(max(v["frozen"].values()) - min(v["frozen"].values()) for v in runs) > 3
+    assert mean(mean(v["own"]) - mean(v["foreign"]) for v in runs) > 1
     for v in runs:
         early, late = (pd.DataFrame(v["errors"][step]) for step in (10, 300))
         assert (early["EXACT (n)"] + 0.05 > early.SAMPLE).all()
