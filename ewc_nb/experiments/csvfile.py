@@ -82,7 +82,7 @@ def from_text(text: str, source: object) -> pd.DataFrame:
     else:
         raise NotResults(f"{source} is not a results file: it has no header with preset, estimator and lam.")
     try:
-        records = [(start + 1 + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        records = [(start + 1 + reader.line_num, [" ".join(cell.split()) for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise ValueError(f"{source}, line {start + 1 + reader.line_num}: {error}.") from None
     records = [(number, cells) for number, cells in records if any(cells) and [c.lower() for c in cells] != header]

@@ -70,11 +70,11 @@ def plot_batches(
     in_data_units = {"angles": "xy", "scale_units": "xy", "scale": 1}
     plane.quiver(*(0 * arrows.T), *arrows.T, color=OLD, alpha=0.35, width=0.007, label="each example", **in_data_units)
     plane.quiver(0, 0, *total, color=look("BATCHED")["color"], width=0.02, label=f"their {reduction}", **in_data_units)
-    across, up = 1.4 * arrows.abs().amax(0).maximum(total.abs()).clamp(min=1e-12)
-    plane.set(xlim=(-across, across), ylim=(-up, up), title=f"One batch of {len(arrows)}")
-    plane.set(xlabel="gradient, main direction", ylabel="second direction")
+    reach = 1.3 * float(arrows.abs().max().maximum(total.abs().max()))
+    plane.set(xlim=(-reach, reach), ylim=(-reach, reach), title=f"One batch of {len(arrows)}")
+    plane.set(xlabel="gradient for weight 1", ylabel="gradient for weight 2")
     plane.legend(frameon=False, loc="upper left")
     curve.axhline(np.log10(empirical), color=look("EMPIRICAL")["color"], label="EMPIRICAL")
-    curve.axvline(np.log10(len(arrows)), color=GREY)
+    curve.axvline(np.log10(len(arrows)), color=GREY, alpha=0.3, linewidth=8)
     draw_lines(curve, sizes, traces, "xy", xlabel="batch size b", ylabel="trace", title=f"Squaring the {reduction}")
     return fig

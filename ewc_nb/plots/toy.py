@@ -29,7 +29,7 @@ def plot_toy(tasks: Mapping[str, tuple[Tensor, Tensor]], path: Tensor, step: int
         scores.append(f"{name}: {((x @ w > 0) == y).double().mean():.0%} right")
     weights.plot(*path[: step + 1].T, color=DARK, label="training path")
     weights.plot(*w, "o", color=DARK, markersize=8)
-    weights.set(xlabel="weight θ₁", ylabel="weight θ₂", title=f"The weights after {step} steps", aspect="equal")
+    weights.set(xlabel="weight θ₁", ylabel="weight θ₂", title=f"The weights after {step} steps")
     if w.any():
         inputs.axline((0, 0), (-float(w[1]), float(w[0])), color=DARK, linestyle="--", label="boundary")
         inputs.annotate("", tuple(1.5 * w / w.norm()), (0, 0), arrowprops={"arrowstyle": "->", "linewidth": 2})
@@ -39,7 +39,6 @@ def plot_toy(tasks: Mapping[str, tuple[Tensor, Tensor]], path: Tensor, step: int
         title=",  ".join(scores),
         xlim=(-4, 4),
         ylim=(-4, 4),
-        aspect="equal",
     )
     fig.legend(loc="outside lower center", ncols=4, frameon=False)
     return fig

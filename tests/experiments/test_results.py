@@ -57,6 +57,7 @@ SPREADSHEETS = {
     "tabs in utf-16": resaved("\t").encode("utf-16"),
     "byte-order mark": FORMAT_1.encode("utf-8-sig"),
     "title and blank rows": "My results,,\n\n" + FORMAT_1.replace("\n", "\n,,,\n\n"),
+    "no-break spaces": FORMAT_1.replace(" ", "\N{NO-BREAK SPACE}"),
     "upper case": FORMAT_1.upper(),
     "lower case": FORMAT_1.lower(),
     "columns reversed": resaved(order=-1),
