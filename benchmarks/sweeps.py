@@ -10,32 +10,31 @@ from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import MNIST
 from torchvision.transforms import ToTensor
 
-from ewc_nb import EWC, sweep
+from ewc_nb import sweep
 from ewc_nb.experiments.choices import choose_runs
 from ewc_nb.experiments.data import load_data, split_tasks
 from ewc_nb.experiments.download import data_folder
 from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.presets import PRESETS
-from ewc_nb.experiments.snapshots import setup
-from ewc_nb.experiments.training import train_run
+from ewc_nb.experiments.runs import Run, first_task, later_tasks
 from ewc_nb.experiments.workers import train_here
 from timing import fastest, header, report, seconds
 
 
 def digits():
+    """Both sides use the tuned trainer, so this measures stacking and sharing alone."""
     preset = PRESETS["digits"]
+    data = load_data(preset)
     runs = [(e, lam) for e in preset.estimators for lam in preset.lambdas]
 
     def one_by_one():
         for estimator, lam in runs:
-            model, tasks = setup(preset, 0, "cpu")
-            train_run(model, tasks, preset, 0, EWC(model, lam, estimator=estimator, seed=0))
+            later_tasks(preset, data, first_task(preset, data, 0), [Run(estimator, lam, 0)])
 
     def stacked():
         sweep(preset, seeds=1, device="cpu", progress=False)
 
-    stacked()  # loads the data
-    times = fastest({"one by one": one_by_one, "stacked": stacked}, repeats=1)
+    times = fastest({"one by one": one_by_one, "stacked": stacked}, repeats=2)
     print(f"digits, {len(runs)} runs: " + ", ".join(f"{name} {t:.1f} s" for name, t in times.items()))
     report("stacked against one by one", times["one by one"] / times["stacked"], at_least=6)
 

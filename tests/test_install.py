@@ -52,8 +52,8 @@ def test_the_wheel_and_a_git_url(source, tmp_path):
     assert sum("/stored/" in name for name in names) == 3
     run(sys.executable, "-m", "venv", tmp_path / "env")
     inside = environment(tmp_path)
-    for name, address in (("wheel", wheel.as_uri()), ("git", f"git+{source.as_uri()}")):
-        inside("pip", "install", "--quiet", "--no-compile", f"ewc-nb[lab] @ {address}")
+    for name, requirement in (("wheel", f"{wheel}[lab]"), ("git", f"git+{source.as_uri()}")):
+        inside("pip", "install", "--quiet", "--no-compile", requirement)
         assert "4." in inside("ewc-nb", "lab", name, "--version")  # JupyterLab's, in place of a server
         check_lesson(inside, tmp_path / name / "05_lambda_sweep.ipynb")
         inside("pip", "uninstall", "--yes", "ewc-nb")

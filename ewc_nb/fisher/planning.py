@@ -18,6 +18,7 @@ from ewc_nb.fisher.paths import by_func, by_loop, by_rules
 from ewc_nb.fisher.tracing import record
 
 PROBE = 3  # examples
+LEAST_BYTES = 2**14  # for an example: a small model gains nothing from chunks of many thousands
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ def agreeing(fast: Fisher, loop: Fisher, dtype: torch.dtype) -> frozenset[str]:
 def make_plan(classifier: Classifier, x: Any, per_example: bool = True) -> Plan:
     x = take(x, slice(PROBE))
     logits, example_bytes = measure(classifier, x)
+    example_bytes = max(example_bytes, LEAST_BYTES)
     check_independent(classifier, x, logits)
     if not per_example:
         return Plan(frozenset(), frozenset(), example_bytes, logits.shape[1])
