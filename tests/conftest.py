@@ -20,8 +20,8 @@ NEEDS = {
 def pytest_runtest_setup(item):
     for marker, (present, reason) in NEEDS.items():
         if item.get_closest_marker(marker) and not present():
-            # The full CI run brings everything but a GPU, so a skip there would hide a broken set-up.
-            required = os.environ.get("EWC_NB_NO_SKIPS") and marker != "gpu"
+            # The full CI run brings the data and the browser, so a skip there would hide a broken set-up.
+            required = os.environ.get("EWC_NB_NO_SKIPS") and marker in ("data", "browser")
             (pytest.fail if required else pytest.skip)(reason)
 
 
