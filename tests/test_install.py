@@ -63,7 +63,7 @@ def test_the_wheel_and_a_git_url(source, tmp_path):
 def test_colabs_versions_and_the_setup_cell(source, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "env")
     inside = environment(tmp_path)
-    inside("pip", "install", "--quiet", *COLAB, "papermill", "pytest", "setuptools")
+    inside("pip", "install", "--quiet", "--upgrade", *COLAB, "papermill", "pytest", "setuptools")
     # As on Colab, torch and the rest are there already. They are borrowed, behind the older packages.
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (borrowed := tmp_path / "borrowed").mkdir()
@@ -88,6 +88,7 @@ def test_colabs_versions_and_the_setup_cell(source, tmp_path):
     }
     for lesson in lessons():
         check_lesson(inside, tmp_path / lesson.name)
+    assert inside("python", "-c", "import ipywidgets; print(ipywidgets.__version__)") == "7.7.1\n"
     inside("pytest", source / "tests/widgets")
 
 

@@ -20,14 +20,19 @@ from ewc_nb.plots.style import power
 from ewc_nb.plots.sweep import SweepFigure
 
 HERE = Path(__file__).parent
+STILL = "<p><em>A still picture. The controls need the notebook.</em></p>"
+
+
+def to_mathml(latex: str, display: str) -> str:
+    return convert(latex.replace(r"\log p", r"\log\, p"), display=display)  # browsers leave no space there
 
 
 class MathRenderer(IPythonRenderer):
     def inline_math(self, body: str) -> str:
-        return convert(body)
+        return to_mathml(body, "inline")
 
     def block_math(self, body: str) -> str:
-        return f'<div class="formula">{convert(body, display="block")}</div>'
+        return f'<div class="formula">{to_mathml(body, "block")}</div>'
 
 
 def markdown(source: str) -> str:
@@ -68,6 +73,8 @@ def make_pages(notebooks: dict[str, Any]) -> dict[str, bytes]:
         for cell in notebook.cells:
             if "sweep-widget" in cell.metadata.get("tags", []):
                 cell.outputs = [nbformat.v4.new_output("display_data", {"text/html": slider})]
+            elif "widget" in cell.metadata.get("tags", []):
+                cell.outputs.append(nbformat.v4.new_output("display_data", {"text/html": STILL}))
             for output in cell.get("outputs", []):
                 output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
                 if "image/png" in output.get("data", {}):
