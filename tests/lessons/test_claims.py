@@ -153,7 +153,9 @@ def test_reproducing_the_paper():
     ours, paper = best(v["mnist"]), paper_table("mnist")
     five = paper.index.drop("NO EWC")
     assert ours.percent[five].tolist() == approx(paper.percent[five].tolist(), abs=1)
-    assert ours.half_rise.iloc[-1] > ours.half_rise["EXACT"] + 3
+    assert ours.half_rise["BATCHED (b=128)"] > ours.half_rise["EXACT"] + 3
+    assert ours.half_rise[five].is_monotonic_increasing
+    assert (ours.half_rise[five[2:]] < paper.half_rise[five[2:]]).all()
     small = best(v["cifar"])
     assert (small.percent.drop("NO EWC") > small.percent["NO EWC"] + 4).all()
     assert small.half_rise["BATCHED (b=32)"] > small.half_rise["EXACT"] + 1
