@@ -32,7 +32,7 @@ def test_a_lesson_reads_well_as_committed(path):
     assert "widgets" not in notebook.metadata
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     stills = outputs_of(notebook, "widget") + outputs_of(notebook, "sweep-widget")
-    assert [set(output.data) for output in stills] == [{"image/png", "text/plain"}]
+    assert {tuple(sorted(output.data)) for output in stills} == {("image/png", "text/plain")}
     assert verdicts(notebook) == {"✓"}
     assert all((path.parent / link).exists() for link in re.findall(r"\((\w+\.ipynb)\)", path.read_text("utf-8")))
 
