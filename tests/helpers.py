@@ -6,10 +6,20 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ewc_nb.experiments.data import Data, load_data
 from ewc_nb.experiments.presets import PRESETS
 
 ROOT = Path(__file__).parents[1]
 TINY = replace(PRESETS["digits"], name="tiny", steps=12, lambdas=(1.0, 1e4))
+CNN = replace(PRESETS["cifar10-small"], steps=3, batch=4, n=3, b=4)
+
+
+def random_images(count=60):
+    return Data(*((torch.rand(count, 3, 32, 32), torch.arange(count) % 10) for _ in range(2)), "random")
+
+
+def data_for(preset):
+    return random_images() if preset is CNN else load_data(preset)
 
 
 def assert_same(found, expected, tolerance=1e-9):

@@ -2,14 +2,13 @@ import socket
 from dataclasses import replace
 
 import pytest
-import torch
 
 from ewc_nb import load_results
 from ewc_nb.cli import main
-from ewc_nb.experiments.data import Data
 from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.runs import Run
 from ewc_nb.experiments.sweeps import time_warning
+from helpers import random_images
 
 
 def test_a_sweep_shows_its_device_and_progress_and_writes_rows_that_describe_themselves(tmp_path, capsys):
@@ -64,7 +63,7 @@ def test_a_scheduler_that_does_not_answer(tmp_path, capsys):
 
 
 def test_cifar10_on_a_cpu_states_its_time():
-    data = Data(*((torch.rand(20, 3, 32, 32), torch.arange(20) % 10) for _ in range(2)), "random")
+    data = random_images(20)
     runs = [Run(None, 0.0, 0)]
     assert "hours" in time_warning(replace(PRESETS["cifar10"], batch=2), data, runs)
     assert time_warning(PRESETS["cifar10-small"], data, runs) == ""

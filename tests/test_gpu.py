@@ -1,29 +1,21 @@
 """CUDA against the CPU: pytest -m gpu"""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from pytest import approx
 from torch import nn
 
 from ewc_nb import EWC, Batched, Empirical, Exact, Sample, fisher_diagonal, sweep
-from ewc_nb.experiments.data import Data, load_data, split_tasks
+from ewc_nb.experiments.data import split_tasks
 from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.runs import Run, first_task, later_tasks, model_for
 from ewc_nb.experiments.schema import by_task
 from ewc_nb.experiments.stack import stack_of, stiffen, train_stack
 from ewc_nb.experiments.training import batches
-from helpers import TINY, Net, assert_same, randomized, small_problem
+from helpers import CNN, TINY, Net, assert_same, data_for, randomized, small_problem
 
 pytestmark = pytest.mark.gpu
-CNN = replace(PRESETS["cifar10-small"], steps=3, batch=4, n=3, b=4)
-
-
-def data_for(preset):
-    random = Data(*((torch.rand(60, 3, 32, 32), torch.arange(60) % 10) for _ in range(2)), "random")
-    return load_data(preset) if preset is TINY else random
 
 
 @pytest.mark.parametrize("estimator", [Exact(), Exact(3), Sample(), Empirical(), Batched(4)], ids=str)

@@ -19,19 +19,13 @@ from ewc_nb.experiments.snapshots import entries, trained
 from ewc_nb.experiments.stack import stack_of, stiffen, train_stack
 from ewc_nb.experiments.training import batches, train_run
 from ewc_nb.fisher import trace
-from helpers import TINY
+from helpers import CNN, TINY, data_for
 from recipes import like
-
-CNN = replace(PRESETS["cifar10-small"], steps=3, batch=4, n=3, b=4)
-
-
-def images():
-    return Data(*((torch.rand(60, 3, 32, 32), torch.arange(60) % 10) for _ in range(2)), "random")
 
 
 @pytest.mark.parametrize("preset", [TINY, CNN], ids=["mlp", "cnn"])
 def test_a_stack_equals_its_runs_in_the_plain_loop(preset):
-    data = (load_data(preset) if preset is TINY else images()).to("cpu", torch.float64)
+    data = data_for(preset).to("cpu", torch.float64)
     runs = [Run(None, 0.0, 3), Run(Exact(), 50.0, 3, normalize=True)]
     runs += [Run(estimator, 10.0**k, 3) for k, estimator in enumerate(preset.estimators)]
     first = first_task(preset, data, 3)
