@@ -5,13 +5,16 @@ import io
 import math
 
 import nbformat
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from pytest import approx
 
 from ewc_nb import Exact, fisher_diagonal
+from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.paper import paper_table
+from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.snapshots import agreement, entries, layers
 from ewc_nb.experiments.summary import best, curves, paired
 from ewc_nb.teaching.handout import lessons
@@ -153,19 +156,26 @@ def test_reproducing_the_paper():
     ours, paper = best(v["mnist"]), paper_table("mnist")
     five = paper.index.drop("NO EWC")
     assert ours.percent[five].tolist() == approx(paper.percent[five].tolist(), abs=1)
-    assert ours.half_rise["BATCHED (b=128)"] > ours.half_rise["EXACT"] + 3
-    assert ours.half_rise[five].is_monotonic_increasing
-    assert (ours.half_rise[five[2:]] < paper.half_rise[five[2:]]).all()
+    assert ours.half_rise[five].tolist() == approx(paper.half_rise[five].tolist(), abs=1)
+    assert (ours.half_rise[five[2:]] - ours.half_rise["EXACT"]).tolist() == approx([3, 3, 5], abs=0.6)
+    without_one = [best(v["mnist"][v["mnist"].seed != seed]).half_rise for seed in v["mnist"].seed.unique()]
+    assert min(abs(rises["SAMPLE"] - rises["EMPIRICAL"]) for rises in without_one) < 0.1
+    assert 5 < ours.half_rise["BATCHED (b=128)"] - ours.half_rise["EXACT"] < 6
+    assert np.ptp(best(v["normalised"]).half_rise[five]) < 1
+    assert v["normalised"].query("lam == 1e4").groupby("estimator").accuracy.mean()[five].min() > 0.99
+    sizes = [sum(p.numel() for p in make_model(PRESETS[name], 0).parameters()) for name in ("mnist", "digits")]
+    assert sizes[0] / sizes[1] == approx(50, rel=0.1)
     small = best(v["cifar"])
-    assert (small.percent.drop("NO EWC") > small.percent["NO EWC"] + 4).all()
+    assert (small.percent.drop("NO EWC") > small.percent["NO EWC"] + 10).all()
     assert small.half_rise["BATCHED (b=32)"] > small.half_rise["EXACT"] + 1
     assert small.half_rise[["SAMPLE", "EMPIRICAL"]].tolist() == approx([small.half_rise["EXACT"]] * 2, abs=0.7)
     traces = v["cifar"].groupby("estimator").trace_1.median()
     assert traces["EMPIRICAL"] > traces["EXACT"] / 3
     assert ours["sem"]["NO EWC"] > 2 * ours["sem"][five].max()
-    assert all(paired(v[name]).difference.abs().max() < 1.5 for name in ("mnist", "cifar"))
-    digits = paired(v["digits"])
-    assert set(digits.index[digits.difference + digits.margin < 0]) == {"SAMPLE", "EMPIRICAL"}
+    for name, behind in {"digits": {"SAMPLE", "EMPIRICAL"}, "mnist": set(), "cifar": {"EMPIRICAL"}}.items():
+        gaps = paired(v[name])
+        assert set(gaps.index[gaps.difference.abs() > gaps.margin]) == behind
+        assert gaps.difference[list(behind)].between(-1.5, -0.5).all()
     assert (v["choices"].diff().dropna() >= 0).all(axis=None)
     assert mean(mean(v["own"]) - mean(v["foreign"]) for v in runs) > 1
     for v in runs:
