@@ -115,6 +115,12 @@ def test_the_sweep_widget(page, open_lesson, tmp_path):
     expect(widget.locator(".ewc-error")).to_have_count(0)
     widget.screenshot(path=tmp_path / "paper.png")
 
+    expect_new_picture(widget, widget.get_by_label("Scale each Fisher to sum to 1").check)
+    for lam in ("10²", "10¹", "10⁰", "10⁻¹"):  # this stored sweep starts below the preset's first λ
+        widget.locator(".noUi-handle").press("ArrowLeft")
+        expect(readout).to_contain_text(f"At λ = {lam}: EXACT")
+    widget.screenshot(path=tmp_path / "normalised.png")
+
 
 @pytest.mark.parametrize("number", [1, 2, 3, 4, 6, 7])
 def test_a_lessons_explorer(page, open_lesson, tmp_path, number):
@@ -143,9 +149,15 @@ def test_the_pages_need_no_kernel_and_no_network(page, tmp_path):
     expect(frame).to_have_attribute("src", "frames/digits-1000.png")
     page.locator("#lam").press("ArrowRight")
     expect(frame).to_have_attribute("src", "frames/digits-10000.png")
+    for title in page.locator("#sweep option").all_inner_texts():
+        page.locator("#sweep").select_option(title)
+        expect(frame).to_have_attribute("src", re.compile(rf"frames/{title.split(':')[0]}.*-10000\.png"))
     page.locator("#sweep").select_option("mnist: stored results")
-    expect(frame).to_have_attribute("src", "frames/mnist-10000.png")
+    page.locator("#lam").press("End")
+    page.locator("#sweep").select_option("mnist: stored results, each Fisher sums to 1")
+    expect(frame).to_have_attribute("src", "frames/mnist-normalized-100000.png")
     page.wait_for_function("document.images[0].naturalWidth > 0")
+    page.locator(".slider").screenshot(path=tmp_path / "slider.png")
     for width in (1920, 375):
         page.set_viewport_size({"width": width, "height": 1080})
         for lesson in lessons():

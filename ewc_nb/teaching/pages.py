@@ -50,11 +50,12 @@ def make_slider() -> tuple[str, dict[str, bytes]]:
             if not (lambdas := sorted(set(runs.lam) - {0})):
                 continue
             title = f"{preset}: stored results" + ", each Fisher sums to 1" * normalize
-            figure = SweepFigure(runs, title, lambdas)
+            figure = SweepFigure(runs, title, [*lambdas, *PRESETS[preset].lambdas])
             files = [f"frames/{preset}{'-normalized' * normalize}-{lam:g}.png" for lam in lambdas]
             frames |= {file: figure.frame(lam) for file, lam in zip(files, lambdas, strict=True)}
             about = f"{PRESETS[preset].about}. {caption(runs)}"
-            sweeps.append({"title": title, "about": about, "files": files, "labels": [power(lam) for lam in lambdas]})
+            labels = [power(lam) for lam in lambdas]
+            sweeps.append({"title": title, "about": about, "files": files, "lambdas": lambdas, "labels": labels})
     return Template((HERE / "slider.html").read_text("utf-8")).substitute(sweeps=json.dumps(sweeps)), frames
 
 

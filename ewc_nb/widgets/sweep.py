@@ -138,13 +138,13 @@ class SweepWidget(Panel):
             about += " Dotted: read off the paper's figure, at its full size, 30 seeds."
         source = "LIVE" if live else "STORED"
         self.banner.value = f"<b>{source}</b> · {escape(about)}"
-        lambdas = sorted({*preset.lambdas, *(self.lambdas or ())})
+        lambdas = sorted({*preset.lambdas, *(self.lambdas or ()), *set(stored(preset.name, normalize).lam) - {0}})
         title = f"{preset.name}: {source.lower()} results" + ", each Fisher sums to 1" * normalize
         self.figure, control = None, self.controls["lam"]
         if self.grid != lambdas:
-            before = control.value if self.grid and control.value in lambdas else (self.lambdas or [1e3])[0]
+            before = control.value if self.grid else (self.lambdas or [1e3])[0]
             control.options, self.grid = [(power(lam), lam) for lam in lambdas], lambdas
-            control.value = before if before in lambdas else lambdas[0]
+            control.value = next((lam for lam in lambdas if lam >= before), lambdas[-1])
         self.figure = SweepFigure(runs, title, lambdas, overlay)
         self.move()
 

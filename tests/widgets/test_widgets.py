@@ -5,6 +5,8 @@ import pytest
 
 from ewc_nb import load_results, sweep
 from ewc_nb.experiments import workers
+from ewc_nb.experiments.presets import PRESETS
+from ewc_nb.experiments.results import stored_presets
 from ewc_nb.experiments.snapshots import take_snapshots
 from ewc_nb.plots import plot_lines
 from ewc_nb.widgets import SweepWidget, explore, parameter_explorer, slider
@@ -29,6 +31,25 @@ def test_the_other_controls_change_the_picture(control, value):
     widget.controls[control].value = value
     widget.check()
     assert widget.image.value != before
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("preset", stored_presets())
+def test_the_slider_reaches_every_stored_lambda(preset, normalize):
+    widget = SweepWidget(preset)
+    widget.controls["normalize"].value = normalize
+    widget.check()
+    steps = {lam for _, lam in widget.controls["lam"].options}
+    assert steps == set(load_results(preset, normalize=normalize).lam) - {0} | set(PRESETS[preset].lambdas)
+
+
+@pytest.mark.parametrize(("lam", "after"), [(100, 100), (0.01, 1)])
+def test_the_slider_stays_as_near_as_another_grid_allows(lam, after):
+    widget = SweepWidget("cifar10-small")
+    widget.controls["lam"].value = lam
+    widget.controls["preset"].value = "digits"
+    widget.check()
+    assert widget.value("lam") == after
 
 
 def test_a_live_sweep_gives_what_sweep_does():
