@@ -22,9 +22,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ewc_nb import fisher_diagonal
+from ewc_nb.core import loops
 from ewc_nb.experiments.models import Block, make_model
 from ewc_nb.experiments.presets import PRESETS
-from ewc_nb.fisher import loops
 from timing import fastest, header, report, seconds
 
 

@@ -13,9 +13,9 @@ from torchvision.models import resnet18
 from transformers import DistilBertConfig, DistilBertForSequenceClassification, GPT2Config, GPT2LMHeadModel
 
 from ewc_nb import EWC, Exact, Signs, fisher_diagonal
+from ewc_nb.engine.classifier import Classifier
+from ewc_nb.engine.inputs import count_rows, take
 from ewc_nb.experiments.models import mlp
-from ewc_nb.fisher.classifier import Classifier
-from ewc_nb.fisher.inputs import count_rows, take
 from timing import fastest, header, report
 
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from ewc_nb.auditing.conversion import convert_lambda
 from ewc_nb.auditing.inference import audit
-from ewc_nb.ewc import EWC
+from ewc_nb.engine.diagonal import fisher_diagonal
+from ewc_nb.engine.estimators import Batched, Empirical, Exact, Sample, Signs
+from ewc_nb.engine.penalty.ewc import EWC
 from ewc_nb.experiments.experiment import Experiment, TrainingLoop
-from ewc_nb.fisher.estimators import Batched, Empirical, Exact, Sample, Signs
-from ewc_nb.fisher.fast.diagonal import fisher_diagonal
 from ewc_nb.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import quote
 
+from ewc_nb.engine.estimators import check_count
 from ewc_nb.experiments.presets import PRESETS
-from ewc_nb.fisher.estimators import check_count
 from ewc_nb.version import __version__
 
 
@@ -86,8 +86,8 @@ def run_download(args: argparse.Namespace) -> None:
 
 def chosen_course(args: argparse.Namespace) -> Path:
     """What --from names. Without it, our lessons, which is said at once, since running them takes minutes."""
-    from ewc_nb.teaching.handout import own_copies_near
-    from ewc_nb.teaching.sources import LESSONS
+    from ewc_nb.publish.course_files import LESSONS
+    from ewc_nb.publish.handout import own_copies_near
 
     if args.course is None:
         print(f"Using the package's own lessons, in {LESSONS}.", flush=True)
@@ -97,7 +97,7 @@ def chosen_course(args: argparse.Namespace) -> Path:
 
 
 def run_handout(args: argparse.Namespace) -> None:
-    from ewc_nb.teaching.handout import write_handout, write_homework
+    from ewc_nb.publish.handout import write_handout, write_homework
 
     if args.homework and args.html:
         raise ValueError("Choose --homework or --html. The homework's folder holds solutions, and is no site.")
@@ -114,7 +114,7 @@ def run_handout(args: argparse.Namespace) -> None:
 
 
 def run_slides(args: argparse.Namespace) -> None:
-    from ewc_nb.teaching.handout import find_lecture, write_slides
+    from ewc_nb.publish.handout import find_lecture, write_slides
 
     lecture = find_lecture(chosen_course(args))
     write_slides(args.file, lecture)
@@ -124,7 +124,7 @@ def run_slides(args: argparse.Namespace) -> None:
 def run_check(args: argparse.Namespace) -> None:
     if find_spec("papermill") is None:
         raise ValueError("papermill is not installed here. Run: pip install papermill")
-    from ewc_nb.teaching.running import check_notebooks, parameter_value
+    from ewc_nb.publish.running import check_notebooks, parameter_value
 
     parameters = {name: parameter_value(value) for name, value in args.parameter}
     timeout = check_count("--timeout", args.timeout)
@@ -142,8 +142,8 @@ def run_check(args: argparse.Namespace) -> None:
 
 
 def run_lab(args: argparse.Namespace) -> None:
-    from ewc_nb.teaching.handout import copy_lessons
-    from ewc_nb.teaching.sources import INSTALLED, LESSONS, holds_the_course, lessons
+    from ewc_nb.publish.course_files import INSTALLED, LESSONS, holds_the_course, lessons
+    from ewc_nb.publish.handout import copy_lessons
 
     if find_spec("jupyterlab") is None:
         raise ValueError("JupyterLab is not installed here. Run: pip install jupyterlab")

@@ -2,17 +2,20 @@
 
 from ewc_nb.auditing.conversion import convert_lambda
 from ewc_nb.auditing.inference import audit
-from ewc_nb.ewc import EWC
+from ewc_nb.core import loops
+from ewc_nb.engine.diagonal import fisher_diagonal
+from ewc_nb.engine.estimators import Batched, Empirical, Exact, Sample, Signs, trace
+from ewc_nb.engine.penalty.ewc import EWC
 from ewc_nb.experiments.devices import get_device
 from ewc_nb.experiments.experiment import Experiment, TrainingLoop
 from ewc_nb.experiments.presets import get_preset
 from ewc_nb.experiments.snapshots import setup, take_snapshots, trained
 from ewc_nb.experiments.training import accuracy, batches, train_run, train_task
-from ewc_nb.fisher import loops
-from ewc_nb.fisher.estimators import Batched, Empirical, Exact, Sample, Signs, trace
-from ewc_nb.fisher.fast.diagonal import fisher_diagonal
-from ewc_nb.plots.charts import fair_sample, plot_bars, plot_intervals, plot_lines, plot_panels, plot_scales
-from ewc_nb.plots.fisher import (
+from ewc_nb.lessons.exercises.checks import check
+from ewc_nb.lessons.exercises.mysteries import MYSTERIES
+from ewc_nb.lessons.exercises.toy import permuted_digits, toy_tasks
+from ewc_nb.lessons.plots.charts import fair_sample, plot_bars, plot_intervals, plot_lines, plot_panels, plot_scales
+from ewc_nb.lessons.plots.fisher import (
     plot_batches,
     plot_draws,
     plot_ellipses,
@@ -21,9 +24,9 @@ from ewc_nb.plots.fisher import (
     plot_parabolas,
     plot_probabilities,
 )
-from ewc_nb.plots.parameters import plot_agreement, plot_carriers, plot_scatter
-from ewc_nb.plots.sweep import plot_paired, plot_sweeps
-from ewc_nb.plots.training import (
+from ewc_nb.lessons.plots.parameters import plot_agreement, plot_carriers, plot_scatter
+from ewc_nb.lessons.plots.sweep import plot_paired, plot_sweeps
+from ewc_nb.lessons.plots.training import (
     plot_accuracy_matrix,
     plot_confusion,
     plot_forgetting,
@@ -32,16 +35,13 @@ from ewc_nb.plots.training import (
     plot_toy,
     plot_training,
 )
+from ewc_nb.lessons.widgets.controls import checkbox, dropdown, slider
+from ewc_nb.lessons.widgets.explorer import explore, parameter_explorer
+from ewc_nb.lessons.widgets.question import Question
+from ewc_nb.lessons.widgets.sweep import SweepWidget
+from ewc_nb.lessons.widgets.wall import ForgettingWall
 from ewc_nb.results.loading import load_results, paper_curves, paper_table, stored_permuted_digits, stored_successors
 from ewc_nb.results.reporting import methods_paragraph, readable
 from ewc_nb.results.saving import save_results
 from ewc_nb.results.summary import best, by_seed, caption, curves, paired, without_size
 from ewc_nb.sweeps.sweep import sweep
-from ewc_nb.teaching.checks import check
-from ewc_nb.teaching.mysteries import MYSTERIES
-from ewc_nb.teaching.toy import permuted_digits, toy_tasks
-from ewc_nb.widgets.controls import checkbox, dropdown, slider
-from ewc_nb.widgets.explorer import explore, parameter_explorer
-from ewc_nb.widgets.question import Question
-from ewc_nb.widgets.sweep import SweepWidget
-from ewc_nb.widgets.wall import ForgettingWall

@@ -7,7 +7,7 @@ from pathlib import Path
 import nbformat
 import papermill
 
-from ewc_nb.teaching.handout import lessons
+from ewc_nb.publish.handout import lessons
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 FOLDED = {"jupyter": {"source_hidden": True}, "cellView": "form"}  # for JupyterLab, and for Colab

@@ -10,8 +10,8 @@ from pathlib import Path
 import nbformat
 
 from ewc_nb import sweep
+from ewc_nb.publish.course_files import LESSONS
 from ewc_nb.results.loading import PERMUTED_DIGITS, STORED
-from ewc_nb.teaching.sources import LESSONS
 
 SEEDS = 20
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ewc_nb import sweep
-from ewc_nb.fisher.estimators import Fisher
+from ewc_nb.engine.estimators import Fisher
+from ewc_nb.publish.handout import LESSONS
 from ewc_nb.results.loading import SUCCESSORS
-from ewc_nb.teaching.handout import LESSONS
 
 SEEDS = 30
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from ewc_nb import EWC, Batched, Empirical, Exact, Sample, Signs
-from ewc_nb.fisher import loops
+from ewc_nb.core import loops
 from helpers import assert_same
 
 

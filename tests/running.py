@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import nbformat
 
-from ewc_nb.teaching.running import run_notebook
+from ewc_nb.publish.running import run_notebook
 from helpers import ROOT
 
 

@@ -15,8 +15,8 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from ewc_nb.plots.wall import AXIS_LEFT, AXIS_WIDTH
-from ewc_nb.teaching.sources import lessons
+from ewc_nb.lessons.plots.wall import AXIS_LEFT, AXIS_WIDTH
+from ewc_nb.publish.course_files import lessons
 from helpers import command
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]

@@ -9,7 +9,7 @@ import zipfile
 import nbformat
 import pytest
 
-from ewc_nb.teaching.handout import lessons
+from ewc_nb.publish.handout import lessons
 from helpers import ROOT, lesson, run
 from running import assert_clean, assert_solved
 

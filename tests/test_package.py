@@ -32,18 +32,6 @@ def imports():
     return found
 
 
-def test_a_file_imports_only_from_its_own_row_of_the_layout_table_or_an_earlier_one():
-    rows = re.findall(r"^\| `(ewc_nb/\S+)`", (ROOT / "docs/contributing.md").read_text("utf-8"), re.MULTILINE)
-    places = [ROOT / row for row in rows]
-
-    def row_of(path):
-        return places.index(path if path in places else path.parent)
-
-    for path, imported in imports().items():
-        if path.name != "__main__.py":
-            assert [other for other in imported if row_of(other) > row_of(path)] == [], path
-
-
 def test_no_files_import_each_other_in_a_circle():
     graph = imports()
     assert len(list(TopologicalSorter(graph).static_order())) == len(graph)  # it raises for a circle

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ewc_nb.ewc import check_lambda
-from ewc_nb.fisher.classifier import Forward, check_classes
-from ewc_nb.fisher.estimators import EstimatorLike, name_of, normalized, trace
-from ewc_nb.fisher.fast.diagonal import fisher_diagonal
-from ewc_nb.fisher.inputs import Unpack
+from ewc_nb.engine.classifier import Forward, check_classes
+from ewc_nb.engine.diagonal import fisher_diagonal
+from ewc_nb.engine.estimators import EstimatorLike, name_of, normalized, trace
+from ewc_nb.engine.inputs import Unpack
+from ewc_nb.engine.penalty.ewc import check_lambda
 
 
 @dataclass(frozen=True)

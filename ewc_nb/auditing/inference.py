@@ -21,9 +21,9 @@ from ewc_nb.auditing.probe import (
     take_readings,
 )
 from ewc_nb.auditing.report import PILE_UP, UNKNOWN, Report
-from ewc_nb.fisher.estimators import Estimator, EstimatorLike, check_count, check_estimator, name_of
-from ewc_nb.fisher.fast.diagonal import fisher_diagonal
-from ewc_nb.fisher.isolation import full_precision
+from ewc_nb.engine.diagonal import fisher_diagonal
+from ewc_nb.engine.estimators import Estimator, EstimatorLike, check_count, check_estimator, name_of
+from ewc_nb.engine.isolation import full_precision
 
 TOLERANCE = 2e-3
 SIGMAS = 4.5

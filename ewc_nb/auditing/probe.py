@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ewc_nb.fisher.functions import by_name
-from ewc_nb.fisher.isolation import differentiable, seeded
+from ewc_nb.engine.functions import by_name
+from ewc_nb.engine.isolation import differentiable, seeded
 
 PROBE_CLASSES = 3  # with two, the squares of every label have the same pattern
 EXAMPLES = 1280  # in the largest reading

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Literal
 
 from torch import nn
 
+from ewc_nb.engine.estimators import Batched, Empirical, Estimator, Exact, Sample, check_count
 from ewc_nb.experiments.fingerprints import of_source
-from ewc_nb.fisher.estimators import Batched, Empirical, Estimator, Exact, Sample, check_count
 
 PAPER_LAMBDAS = tuple(10.0**k for k in range(14))
 MAX_STEPS = 1_000_000  # for each task
@@ -141,7 +141,7 @@ class TrainingLoop:
         return hash((self.name, self.source))  # it is a key in caches, and a callable object may have no hash
 
 
-Study = Experiment | TrainingLoop  # what a sweep takes, beside a preset's name
+ExperimentOrLoop = Experiment | TrainingLoop  # what a sweep takes, beside a preset's name
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from ewc_nb.engine.isolation import derive_seed, generator_for, seeded
 from ewc_nb.experiments.data import CLASSES
 from ewc_nb.experiments.experiment import Experiment
-from ewc_nb.fisher.isolation import derive_seed, generator_for, seeded
 
 HELD_IN_EVAL = "_ewc_nb_held_in_eval"  # marks a layer, since scoring sets every layer's mode
 

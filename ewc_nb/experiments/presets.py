@@ -1,7 +1,7 @@
 """The named experiments. Each learns five tasks of two classes."""
 
 from ewc_nb.experiments.data import Split
-from ewc_nb.experiments.experiment import PAPER_LAMBDAS, Experiment, Study
+from ewc_nb.experiments.experiment import PAPER_LAMBDAS, Experiment, ExperimentOrLoop
 from ewc_nb.experiments.models import Network
 
 PRESETS = {
@@ -68,9 +68,9 @@ PRESETS = {
 }
 
 
-def get_study(preset: str | Study) -> Study:
+def resolve_preset(preset: str | ExperimentOrLoop) -> ExperimentOrLoop:
     """The preset of this name. An Experiment or a TrainingLoop is returned as it is."""
-    if isinstance(preset, Study):
+    if isinstance(preset, ExperimentOrLoop):
         return preset
     if not isinstance(preset, str) or preset not in PRESETS:
         raise ValueError(
@@ -80,12 +80,12 @@ def get_study(preset: str | Study) -> Study:
     return PRESETS[preset]
 
 
-def get_preset(preset: str | Study) -> Experiment:
+def get_preset(preset: str | ExperimentOrLoop) -> Experiment:
     """The settings of a preset, as an Experiment. It has `steps`, `batch`, `lr`, `estimators` and `lambdas`.
 
     preset: "digits", "mnist", "cifar10", "cifar10-small" or "cifar10-fitted". An Experiment is returned as it is.
     """
-    study = get_study(preset)
+    study = resolve_preset(preset)
     if not isinstance(study, Experiment):
         raise TypeError("This needs the model and the tasks, so pass an Experiment. A TrainingLoop can only be swept.")
     return study

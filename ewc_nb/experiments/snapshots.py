@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
+from ewc_nb.engine.diagonal import fisher_diagonal
+from ewc_nb.engine.estimators import Fisher, check_count
 from ewc_nb.experiments.data import load_data
 from ewc_nb.experiments.devices import get_device
 from ewc_nb.experiments.experiment import Experiment
@@ -13,8 +15,6 @@ from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.presets import get_preset
 from ewc_nb.experiments.tasks import Task, split_tasks
 from ewc_nb.experiments.training import batches, train_task
-from ewc_nb.fisher.estimators import Fisher, check_count
-from ewc_nb.fisher.fast.diagonal import fisher_diagonal
 
 
 def setup(

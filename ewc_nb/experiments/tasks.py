@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ewc_nb.engine.classifier import all_finite, check_classes
+from ewc_nb.engine.isolation import derive_seed, generator_for, seeded
 from ewc_nb.experiments.fingerprints import agree, as_probe, sketch
-from ewc_nb.fisher.classifier import all_finite, check_classes
-from ewc_nb.fisher.isolation import derive_seed, generator_for, seeded
 
 Pair = tuple[Tensor, Tensor]
 MAX_TASKS = 200  # each has three columns in a results file

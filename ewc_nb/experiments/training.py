@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from ewc_nb.ewc import EWC
+from ewc_nb.engine.functions import make_loader
+from ewc_nb.engine.isolation import generator_for
+from ewc_nb.engine.penalty.ewc import EWC
 from ewc_nb.experiments.experiment import Experiment
 from ewc_nb.experiments.models import train_mode
 from ewc_nb.experiments.tasks import Task, as_scored, class_positions
-from ewc_nb.fisher.functions import make_loader
-from ewc_nb.fisher.isolation import generator_for
 
 
 def train_run(model: nn.Module, tasks: Sequence[Task], preset: Experiment, seed: int, ewc: EWC | None = None) -> Tensor:

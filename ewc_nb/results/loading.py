@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from ewc_nb.experiments.experiment import CONTROL_FISHERS, Experiment, Study
+from ewc_nb.engine.estimators import Signs
+from ewc_nb.experiments.experiment import CONTROL_FISHERS, Experiment, ExperimentOrLoop
 from ewc_nb.experiments.fingerprints import agree, without_probes
-from ewc_nb.experiments.presets import PRESETS, get_study
-from ewc_nb.fisher.estimators import Signs
+from ewc_nb.experiments.presets import PRESETS, resolve_preset
 from ewc_nb.results.saving import spare_of
 from ewc_nb.results.schema import (
     EXPERIMENT,
@@ -60,7 +60,7 @@ def whole_seeds(stored: pd.DataFrame) -> pd.DataFrame:
     return stored[estimators == estimators.max()]
 
 
-def stored_runs(study: Study, normalize: bool) -> pd.DataFrame:
+def stored_runs(study: ExperimentOrLoop, normalize: bool) -> pd.DataFrame:
     """The study's stored runs, which must not be modified. Empty if there are none, as for a changed preset."""
     if study.name == PERMUTED_DIGITS:
         runs = read_stored(PERMUTED_DIGITS)
@@ -98,12 +98,12 @@ def read_quoted(file: str) -> pd.DataFrame:
     return pd.read_csv(Path(__file__).parent / "paper" / file)
 
 
-def quoted(file: str, preset: str | Study) -> pd.DataFrame:
+def quoted(file: str, preset: str | ExperimentOrLoop) -> pd.DataFrame:
     rows = read_quoted(file)
-    return rows[rows.preset == get_study(preset).dataset].drop(columns="preset")
+    return rows[rows.preset == resolve_preset(preset).dataset].drop(columns="preset")
 
 
-def paper_curves(preset: str | Study) -> pd.DataFrame:
+def paper_curves(preset: str | ExperimentOrLoop) -> pd.DataFrame:
     """The paper's curves, with a row for each `estimator` and `lam`, and the accuracy in `percent`.
 
     They are read off the published figures, to about ±0.2 points, and are empty where one line hides another.
@@ -113,7 +113,7 @@ def paper_curves(preset: str | Study) -> pd.DataFrame:
     return quoted("curves.csv", preset)
 
 
-def paper_table(preset: str | Study) -> pd.DataFrame:
+def paper_table(preset: str | ExperimentOrLoop) -> pd.DataFrame:
     """The paper's table, with a row for each estimator: `percent`, its standard error `sem`, and `half_rise`.
 
     The half-rises are taken from the paper's curves. The `seconds` are for one run on an RTX 2000 Ada.

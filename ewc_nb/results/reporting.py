@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from ewc_nb.fisher.estimators import from_name
+from ewc_nb.engine.estimators import from_name
 from ewc_nb.results.schema import LOOP, NO_EWC, OUR_NAME, tasks_scored
 from ewc_nb.results.summary import HELD_OUT, best, has_test_scores, quantity, score_of, split_runs, unmatched
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ewc_nb.engine.estimators import FAMILIES
 from ewc_nb.experiments.experiment import CONTROL_FISHERS
-from ewc_nb.fisher.estimators import FAMILIES
 
 Row = dict[Any, Any]  # by column
 Check = Callable[[Any, str], None]  # (which rows are wrong, why): raises for the first

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ewc_nb.fisher.estimators import name_of
+from ewc_nb.engine.estimators import name_of
 from ewc_nb.results.schema import LOOP, NO_EWC, by_task, count_tasks, tasks_scored
 
 HELD_OUT = "held-out accuracy"

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from ewc_nb.engine.classifier import Classifier
+from ewc_nb.engine.diagonal import estimate, fisher_diagonal
+from ewc_nb.engine.directions import rescaled
+from ewc_nb.engine.estimators import Estimator, EstimatorLike, Exact, Fisher, PerExample
+from ewc_nb.engine.fast.planning import plan_rules
+from ewc_nb.engine.functions import make_loader
+from ewc_nb.engine.inputs import draw_order
+from ewc_nb.engine.isolation import evaluating, full_precision, generator_for, seeded
 from ewc_nb.experiments.experiment import UNIFORM, ControlFisher
 from ewc_nb.experiments.tasks import Task, class_positions
-from ewc_nb.fisher.classifier import Classifier
-from ewc_nb.fisher.directions import rescaled
-from ewc_nb.fisher.estimators import Estimator, EstimatorLike, Exact, Fisher, PerExample
-from ewc_nb.fisher.fast.diagonal import estimate, fisher_diagonal
-from ewc_nb.fisher.fast.planning import plan_rules
-from ewc_nb.fisher.functions import make_loader
-from ewc_nb.fisher.inputs import draw_order
-from ewc_nb.fisher.isolation import evaluating, full_precision, generator_for, seeded
 from ewc_nb.sweeps.stack import (
     Stack,
     Tick,

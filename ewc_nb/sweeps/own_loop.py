@@ -10,9 +10,9 @@ from typing import Any
 
 import joblib
 
+from ewc_nb.engine.isolation import derive_seed, seeded
 from ewc_nb.experiments.experiment import TrainingLoop
 from ewc_nb.experiments.tasks import MAX_TASKS
-from ewc_nb.fisher.isolation import derive_seed, seeded
 from ewc_nb.results.schema import Row, count_tasks
 from ewc_nb.sweeps.runs import Run, blank_row
 from ewc_nb.sweeps.stack import Tick

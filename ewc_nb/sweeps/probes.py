@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
+from ewc_nb.engine.diagonal import fisher_diagonal
+from ewc_nb.engine.estimators import Fisher
+from ewc_nb.engine.functions import make_loader
+from ewc_nb.engine.isolation import differentiable, full_precision, generator_for, seeded
 from ewc_nb.experiments.devices import Device, get_device
 from ewc_nb.experiments.experiment import Experiment
 from ewc_nb.experiments.fingerprints import agree, as_probe, of_source, sketch
 from ewc_nb.experiments.models import Network, make_model, train_mode
 from ewc_nb.experiments.tasks import Data, Pair, Task, as_scored, split_tasks
 from ewc_nb.experiments.training import task_loss
-from ewc_nb.fisher.estimators import Fisher
-from ewc_nb.fisher.fast.diagonal import fisher_diagonal
-from ewc_nb.fisher.functions import make_loader
-from ewc_nb.fisher.isolation import differentiable, full_precision, generator_for, seeded
 from ewc_nb.sweeps.fishers import with_second_moment
 
 MODEL_EXAMPLES = 8

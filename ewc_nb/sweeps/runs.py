@@ -14,17 +14,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ewc_nb.ewc import EWC
+from ewc_nb.engine.classifier import Classifier
+from ewc_nb.engine.diagonal import fisher_diagonal
+from ewc_nb.engine.estimators import EstimatorLike, Fisher, name_of
+from ewc_nb.engine.inputs import map_tensors
+from ewc_nb.engine.isolation import derive_seed, evaluating, generator_for, seeded
+from ewc_nb.engine.penalty.ewc import EWC
 from ewc_nb.experiments.devices import describe_device
 from ewc_nb.experiments.experiment import ControlFisher, Experiment
 from ewc_nb.experiments.models import Network, SmallCNN, make_model, train_mode
 from ewc_nb.experiments.tasks import Data, Task, as_scored, split_tasks, with_test_set
 from ewc_nb.experiments.training import accuracy, batches, consolidate, train_task
-from ewc_nb.fisher.classifier import Classifier
-from ewc_nb.fisher.estimators import EstimatorLike, Fisher, name_of
-from ewc_nb.fisher.fast.diagonal import fisher_diagonal
-from ewc_nb.fisher.inputs import map_tensors
-from ewc_nb.fisher.isolation import derive_seed, evaluating, generator_for, seeded
 from ewc_nb.results.schema import FORMAT, NO_EWC, Row, by_task, key_of
 from ewc_nb.sweeps.fishers import by_run, held_in_any_model, scramble, stack_fishers, with_second_moment
 from ewc_nb.sweeps.stack import Stack, Tick, is_mlp, right_answers, stack_of, swap_layout, train_stack

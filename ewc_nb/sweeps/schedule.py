@@ -9,13 +9,13 @@ from itertools import groupby, pairwise
 import torch
 from torch import nn
 
+from ewc_nb.engine.classifier import Classifier
+from ewc_nb.engine.fast.planning import measure
 from ewc_nb.experiments.devices import cores, free_memory, out_of_memory
-from ewc_nb.experiments.experiment import Experiment, Study
+from ewc_nb.experiments.experiment import Experiment, ExperimentOrLoop
 from ewc_nb.experiments.models import SmallCNN
 from ewc_nb.experiments.tasks import Data, split_tasks
 from ewc_nb.experiments.training import batches
-from ewc_nb.fisher.classifier import Classifier
-from ewc_nb.fisher.fast.planning import measure
 from ewc_nb.results.schema import Row
 from ewc_nb.sweeps.runs import AfterFirstTask, Run, first_alone, later_tasks, model_for, stackable
 from ewc_nb.sweeps.stack import Tick, is_mlp, stack_of, train_stack
@@ -42,7 +42,7 @@ def count_steps(experiment: Experiment, task_count: int, runs: Sequence[Run]) ->
     return experiment.steps * (len({run.seed for run in runs}) + (task_count - 1) * len(runs))
 
 
-def time_warning(seconds: float, study: Study) -> str:
+def time_warning(seconds: float, study: ExperimentOrLoop) -> str:
     """What to tell the user about a sweep that will take an hour or more. Empty for a shorter one."""
     if seconds < 3600:
         return ""
@@ -51,7 +51,7 @@ def time_warning(seconds: float, study: Study) -> str:
     )
 
 
-def gpu_advice(study: Study) -> str:
+def gpu_advice(study: ExperimentOrLoop) -> str:
     """A sentence to add to a warning about time, or nothing."""
     return " This preset needs a GPU; cifar10-fitted does not." if study.name == "cifar10" else ""
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+from ewc_nb.engine.estimators import name_of
 from ewc_nb.experiments.data import MissingData, load_data
 from ewc_nb.experiments.devices import Device, describe_device, get_device
-from ewc_nb.experiments.experiment import ControlFisher, Experiment, Study, TrainingLoop
+from ewc_nb.experiments.experiment import ControlFisher, Experiment, ExperimentOrLoop, TrainingLoop
 from ewc_nb.experiments.fingerprints import of_source
 from ewc_nb.experiments.models import Network
 from ewc_nb.experiments.tasks import Data
-from ewc_nb.fisher.estimators import name_of
 from ewc_nb.results.saving import Identity
 from ewc_nb.results.schema import LOOP, Row
 from ewc_nb.sweeps.own_loop import train_loop
@@ -167,6 +167,6 @@ class LoopSource(Source):
         train_loop(self.loop, runs, on_row, listener.on_steps, client)
 
 
-def source_of(study: Study, device: Device = None) -> Source:
+def source_of(study: ExperimentOrLoop, device: Device = None) -> Source:
     """The study's source of runs. This is the one place that asks what kind of study it is."""
     return LoopSource(study) if isinstance(study, TrainingLoop) else ExperimentSource(study, device)

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from ewc_nb.engine.inputs import map_tensors
 from ewc_nb.experiments.models import SmallCNN
 from ewc_nb.experiments.tasks import Task, class_positions
-from ewc_nb.fisher.inputs import map_tensors
 
 Weights = dict[str, Tensor]
 Backprop = Callable[[Tensor, Tensor, Tensor, list[Tensor]], None]  # (x, y, mask, g): adds the gradient to g

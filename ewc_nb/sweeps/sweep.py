@@ -16,10 +16,7 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from ewc_nb.ewc import check_lambda
-from ewc_nb.experiments.experiment import CONTROL_FISHERS, ControlFisher, Study, check_name
-from ewc_nb.experiments.presets import get_study
-from ewc_nb.fisher.estimators import (
+from ewc_nb.engine.estimators import (
     FAMILIES,
     Batched,
     EstimatorLike,
@@ -29,6 +26,9 @@ from ewc_nb.fisher.estimators import (
     from_name,
     name_of,
 )
+from ewc_nb.engine.penalty.ewc import check_lambda
+from ewc_nb.experiments.experiment import CONTROL_FISHERS, ControlFisher, ExperimentOrLoop, check_name
+from ewc_nb.experiments.presets import resolve_preset
 from ewc_nb.results.saving import ResultsFile, lock_of, spare_of
 from ewc_nb.results.schema import (
     OUR_NAME,
@@ -57,7 +57,7 @@ BYTES_FOR_THE_REST = 100  # the device's name, the means and the seconds
 # Choosing the runs
 
 
-def parse_estimator(text: str, study: Study) -> EstimatorLike | ControlFisher:
+def parse_estimator(text: str, study: ExperimentOrLoop) -> EstimatorLike | ControlFisher:
     """The estimator of this name, in any letter case. `exact-n` and a bare `batched` take the study's n and b."""
     name = "".join(text.split()).upper()
     short: dict[str, EstimatorLike | ControlFisher] = {str(control): control for control in CONTROL_FISHERS}
@@ -86,7 +86,7 @@ def listed(values: Any, what: str) -> list[Any]:
     return found
 
 
-def choose_estimators(estimators: Any, study: Study) -> list[EstimatorLike | ControlFisher]:
+def choose_estimators(estimators: Any, study: ExperimentOrLoop) -> list[EstimatorLike | ControlFisher]:
     """The user's `estimators=` as a list of estimators and functions, each with a name of its own."""
     chosen: dict[str, Any] = {}
     for estimator in listed(study.estimators if estimators is None else estimators, "estimator"):
@@ -109,7 +109,7 @@ def check_seed(seed: Any) -> int:
     return int(seed)
 
 
-def choose_runs(study: Study, seeds: Any, estimators: Any, lambdas: Any, normalize: bool) -> list[Run]:
+def choose_runs(study: ExperimentOrLoop, seeds: Any, estimators: Any, lambdas: Any, normalize: bool) -> list[Run]:
     """For each seed, a run without EWC and then every estimator at every λ. A number of seeds counts from 0."""
     if isinstance(seeds, Number):
         seeds = range(check_count("The number of seeds", seeds))
@@ -176,7 +176,7 @@ def file_until_finished() -> Iterator[ResultsFile]:
 
 
 def train_into(
-    file: ResultsFile, study: Study, source: Source, runs: list[Run], client: Any, progress: bool
+    file: ResultsFile, study: ExperimentOrLoop, source: Source, runs: list[Run], client: Any, progress: bool
 ) -> pd.DataFrame:
     """Train the runs that the file lacks, and return the rows of them all."""
 
@@ -228,7 +228,7 @@ def train_into(
 
 
 def sweep(
-    preset: str | Study = "digits",
+    preset: str | ExperimentOrLoop = "digits",
     *,
     seeds: int | Iterable[int] = range(3),
     estimators: Any = None,
@@ -252,7 +252,7 @@ def sweep(
     scheduler: the address of a Dask cluster to train on.
     progress: whether to say what is trained, and to show a progress bar.
     """
-    study = get_study(preset)
+    study = resolve_preset(preset)
     runs = choose_runs(study, seeds, estimators, lambdas, normalize)
     source = source_of(study, device)
     if device is not None and "device" not in source.options:

@@ -1,1 +1,1 @@
-"""The course around the lessons: exercise checks, handouts, the site, the slides and grading."""
+"""The one module that lecturers' copies of nbgrader_config.py import by its path."""

@@ -8,7 +8,7 @@ from nbformat.v4 import new_markdown_cell
 from nbgrader.coursedir import CourseDirectory
 from nbgrader.preprocessors import NbGraderPreprocessor
 
-from ewc_nb.teaching.sources import read_notebook
+from ewc_nb.publish.course_files import read_notebook
 
 PUT_BACK = "**To the marker:** the cell `{}` was missing from the submission, and has been put back."
 NO_ANSWER = "**To the marker:** the answer cell `{}` was missing from the submission. Look for the answer nearby."

@@ -12,6 +12,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import standin
 from ewc_nb import EWC, Batched, Empirical, Exact, Sample, Signs, audit, convert_lambda, fisher_diagonal, sweep
+from ewc_nb.engine.classifier import Classifier
+from ewc_nb.engine.fast.planning import make_plan
+from ewc_nb.engine.isolation import evaluating, seeded
 from ewc_nb.experiments import data as data_module
 from ewc_nb.experiments.devices import available_devices, get_device
 from ewc_nb.experiments.models import Network, make_model
@@ -19,9 +22,6 @@ from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.snapshots import setup
 from ewc_nb.experiments.tasks import split_tasks
 from ewc_nb.experiments.training import batches, train_run
-from ewc_nb.fisher.classifier import Classifier
-from ewc_nb.fisher.fast.planning import make_plan
-from ewc_nb.fisher.isolation import evaluating, seeded
 from ewc_nb.results.schema import by_task
 from ewc_nb.sweeps import schedule
 from ewc_nb.sweeps.runs import Run, first_task, later_tasks, model_for

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from ewc_nb import course
-from ewc_nb.plots.style import png
-from ewc_nb.sweeps import interactive
-from ewc_nb.teaching.handout import lessons
-from ewc_nb.widgets.sweep import SweepWidget
-from ewc_nb.widgets.wall import ForgettingWall
+from ewc_nb.lessons.plots.style import png
+from ewc_nb.lessons.widgets import jobs
+from ewc_nb.lessons.widgets.sweep import SweepWidget
+from ewc_nb.lessons.widgets.wall import ForgettingWall
+from ewc_nb.publish.handout import lessons
 from helpers import ROOT, TINY
 from running import assert_shows_its_live_sweep, assert_solved, execute
 
@@ -67,7 +67,7 @@ def test_two_widgets_take_turns_where_threads_are_unsafe(device):
     if device == "cuda":
         pytest.skip("CUDA takes any number of threads")
     wall, waiting = ForgettingWall(TINY, device=device), threading.Event()
-    with interactive.Job(print).data_on(torch.device(device), TINY):
+    with jobs.Job(print).data_on(torch.device(device), TINY):
         wall.controls["lam"].value = 10.0
         while wall.busy and not wall.worker.phase.startswith("Waiting"):
             waiting.wait(0.01)

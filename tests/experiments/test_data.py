@@ -21,7 +21,7 @@ from ewc_nb.cli import main
 from ewc_nb.experiments import data
 from ewc_nb.experiments.data import Split, load_data, read_digits
 from ewc_nb.experiments.presets import PRESETS
-from ewc_nb.widgets.sweep import SweepWidget
+from ewc_nb.lessons.widgets.sweep import SweepWidget
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 3, 32, 32), dtype=np.uint8)
 LABELS = sorted(list(range(10)) * 2)

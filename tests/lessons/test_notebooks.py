@@ -6,8 +6,8 @@ from collections import Counter
 import nbformat
 import pytest
 
-from ewc_nb.teaching.checks import CHECKS
-from ewc_nb.teaching.handout import lessons, read_lesson
+from ewc_nb.lessons.exercises.checks import CHECKS
+from ewc_nb.publish.handout import lessons, read_lesson
 from helpers import ROOT, lesson
 from running import assert_clean, assert_shows_its_live_sweep, assert_solved, execute, outputs_of, verdicts
 
@@ -122,7 +122,7 @@ def test_every_check_belongs_to_an_exercise():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "when"),
-    [("sweeps.schedule.later_tasks", "True"), ("plots.sweep.SweepFigure.frame", "args[1] == 1e13")],
+    [("sweeps.schedule.later_tasks", "True"), ("lessons.plots.sweep.SweepFigure.frame", "args[1] == 1e13")],
 )
 def test_the_sweep_notebook_fails_if_the_worker_or_a_callback_raises(tmp_path, target, when):
     notebook = nbformat.read(lesson("05"), 4)

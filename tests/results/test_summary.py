@@ -7,8 +7,8 @@ from pytest import approx
 
 from ewc_nb import Batched, load_results
 from ewc_nb.course import best, by_seed, caption, curves, get_preset, paired, plot_paired, plot_sweeps, readable
-from ewc_nb.plots.style import png
-from ewc_nb.plots.sweep import sweep_view
+from ewc_nb.lessons.plots.style import png
+from ewc_nb.lessons.plots.sweep import sweep_view
 from ewc_nb.results.summary import half_rise, in_means, means_of
 
 

@@ -13,13 +13,13 @@ from pytest import approx
 from torch import nn
 
 from ewc_nb import Exact, Experiment, load_results, sweep
+from ewc_nb.core import loops
 from ewc_nb.course import SweepWidget, methods_paragraph, train_run
 from ewc_nb.experiments.data import load_data
 from ewc_nb.experiments.fingerprints import agree
 from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.tasks import split_tasks
 from ewc_nb.experiments.training import batches
-from ewc_nb.fisher import loops
 from ewc_nb.sweeps import schedule
 from ewc_nb.sweeps.probes import of_function, settings_of
 from helpers import TINY, Net

@@ -7,6 +7,7 @@ import torch
 from pytest import approx
 
 from ewc_nb import EWC, Exact, Signs, fisher_diagonal, load_results, sweep
+from ewc_nb.engine.estimators import trace
 from ewc_nb.experiments.data import load_data
 from ewc_nb.experiments.experiment import CONTROL_FISHERS
 from ewc_nb.experiments.models import make_model
@@ -14,8 +15,7 @@ from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.snapshots import trained
 from ewc_nb.experiments.tasks import split_tasks
 from ewc_nb.experiments.training import batches, train_run
-from ewc_nb.fisher.estimators import trace
-from ewc_nb.plots.parameters import entries
+from ewc_nb.lessons.plots.parameters import entries
 from ewc_nb.results.schema import by_task
 from ewc_nb.sweeps.fishers import held_in_any_model, held_in_last_layer, scramble
 from ewc_nb.sweeps.runs import Run, first_task, later_tasks, model_for

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
 
 from ewc_nb import Batched, Empirical, Exact
-from ewc_nb.teaching.checks import judge
+from ewc_nb.lessons.exercises.checks import judge
 from helpers import lesson
 
 

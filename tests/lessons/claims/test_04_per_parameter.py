@@ -5,8 +5,8 @@ import torch
 from pytest import approx
 
 from ewc_nb.course import load_results
-from ewc_nb.plots.parameters import agreement, entries, median_ratio, pixel_shares
-from ewc_nb.sweeps.interactive import drift_on_next_task
+from ewc_nb.lessons.plots.parameters import agreement, entries, median_ratio, pixel_shares
+from ewc_nb.sweeps.drift import drift_on_next_task
 
 
 def live_claims(v):

@@ -1,0 +1,1 @@
+"""The Fisher and EWC for anyone's model, and fast."""

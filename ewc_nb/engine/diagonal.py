@@ -1,0 +1,208 @@
+"""`fisher_diagonal`: read the data, check it, run the model, and add up the squared gradients."""
+
+import math
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from ewc_nb.engine.classifier import (
+    Classifier,
+    Forward,
+    all_finite,
+    check_classes,
+    positions_that_count,
+)
+from ewc_nb.engine.directions import rescaled
+from ewc_nb.engine.estimators import (
+    Batched,
+    Estimator,
+    EstimatorLike,
+    Exact,
+    Fisher,
+    PerExample,
+    Signs,
+    check_count,
+    check_estimator,
+)
+from ewc_nb.engine.fast.paths import budget, gradients, keep_freed_memory
+from ewc_nb.engine.fast.per_example import Progress, add_chunk, probabilities, split_chunk
+from ewc_nb.engine.fast.planning import TRIAL_EXAMPLES, Plan, make_plan
+from ewc_nb.engine.functions import run_function
+from ewc_nb.engine.inputs import Chunk, Unpack, count_rows, expected_count, read_examples, take, tensors_in
+from ewc_nb.engine.isolation import differentiable, evaluating, generator_for, seeded
+
+SECONDS_BEFORE_PROGRESS = 5.0
+BATCH_BYTES = 2**28  # a batch of b is not cut below this, since each piece costs a gradient of all the weights
+
+
+def fisher_diagonal(
+    model: nn.Module,
+    data: Any,
+    estimator: EstimatorLike = Exact(),  # noqa: B008 (frozen)
+    *,
+    classes: Iterable[int] | Tensor | None = None,
+    forward: Forward | None = None,
+    unpack: Unpack | None = None,
+    seed: int | None = None,
+) -> Fisher:
+    """The Fisher's diagonal in eval mode: for each trainable parameter's name, a tensor of its shape.
+
+    model: a classifier that returns logits of shape (batch, classes). It is left as it was.
+    data: an (x, y) pair of tensors, x alone where no labels are needed, a Dataset, or a loader.
+        A loader's examples are what `for batch in loader` gives.
+    estimator: Exact(), Sample(), Empirical(), Batched(), Signs(), or your own function(model, loader).
+        Signs() also takes logits at many positions, as (batch, ..., classes), and sums over those.
+    classes: the output columns that enter the softmax. Labels stay column numbers of the full output.
+    forward: forward(model, x) returns the logits, where model(x) does not.
+    unpack: unpack(batch) returns (x, y), where a batch is not that already. y may be None.
+        With logits at many positions, y has the label of each, or -100 where the position does not count.
+    seed: None draws from torch's global generator. A number leaves that generator alone.
+    """
+    return fisher_and_count(model, data, estimator, classes, forward, seed, unpack)[0]
+
+
+def fisher_and_count(
+    model: nn.Module,
+    data: Any,
+    estimator: EstimatorLike,
+    classes: Any,
+    forward: Forward | None,
+    seed: int | None,
+    unpack: Unpack | None = None,
+) -> tuple[Fisher, int | None]:
+    """Returns `fisher_diagonal`'s result, and the number of examples used: None for a user's own function."""
+    check_estimator(estimator)
+    seed = None if seed is None else check_count("seed", seed, least=0)
+    classifier = Classifier(model, check_classes(classes), forward, unpack, positions=isinstance(estimator, Signs))
+    with differentiable(classifier.device), seeded(seed):
+        if not isinstance(estimator, Estimator):
+            return run_function(estimator, classifier, data, seed), None
+        total = estimator.n or expected_count(data)
+        form = "{desc}: {n:.0f} examples [{elapsed}]" if total is None else "{l_bar}{bar}| {elapsed}<{remaining}"
+        bar = tqdm(desc=str(estimator), total=total, delay=SECONDS_BEFORE_PROGRESS, leave=False, bar_format=form)
+        with evaluating(model), bar:
+            generator = None if seed is None else generator_for(seed, "fisher")
+            fisher, count = estimate(classifier, data, estimator, generator, progress=bar.update)
+    if estimator.n and estimator.n > count:
+        warnings.warn(f"{estimator} uses all {count} examples: there are no more.", stacklevel=3)
+    if not any(f.any() for f in fisher.values()):
+        warnings.warn(
+            "The Fisher is zero everywhere, so EWC will protect nothing. Either the model is so confident that "
+            "the gradients underflow, or they cancel within each batch.",
+            stacklevel=3,
+        )
+    return fisher, count
+
+
+def estimate(
+    classifier: Classifier,
+    data: Any,
+    estimator: Estimator,
+    generator: torch.Generator | None,
+    plan: Plan | None = None,
+    progress: Progress = lambda examples: None,
+) -> tuple[Fisher, int]:
+    """The computation alone, for a model in eval mode. It touches no global state, so threads can share it."""
+    groups = read_examples(data, classifier.inputs_and_labels, estimator, generator)
+    first = next(groups, None)
+    if first is None:
+        hint = " The loader has drop_last=True: is it shorter than a batch?" if getattr(data, "drop_last", 0) else ""
+        raise ValueError(f"The data is empty.{hint}")
+    probe, labels = take(max(first, key=count_rows), slice(TRIAL_EXAMPLES))
+    if plan is None:
+        classifier = classifier.tried_on(probe, labels)
+        plan = make_plan(classifier, probe, per_example=isinstance(estimator, PerExample))
+    probe_numbers = numbers_in(probe)
+
+    def examples_in(memory: int, x: Any) -> int:
+        """How many examples like these fit into so many bytes. Longer inputs than the first need more."""
+        return max(1, int(memory / plan.example_bytes / max(1, numbers_in(x) / probe_numbers)))
+
+    total = classifier.zeros()
+    count = 0
+    any_counted = False
+    memory = budget(classifier.device)
+    keep_freed_memory()
+    began = time.monotonic()
+    slow_seconds = 0.0
+    for number, group in enumerate(chain([first], groups), 1):
+        for _, y in group:
+            classifier.check_labels(y)
+        size = sum(map(count_rows, group))
+        count += size
+        if isinstance(estimator, PerExample):
+            fit = examples_in(memory, group[0][0])
+            seconds, why = add_chunk(total, classifier, group[0], estimator, generator, plan, fit, progress)
+            slow_seconds += seconds
+            if slow_seconds > max(SECONDS_BEFORE_PROGRESS, (time.monotonic() - began) / 2):
+                warnings.warn(f"{estimator} is slow because of {why}. Freeze that, or use Signs().", stacklevel=4)
+                slow_seconds = -math.inf  # once is enough
+        else:
+            parts = [part for x, y in group for part in split_chunk((x, y), examples_in(max(memory, BATCH_BYTES), x))]
+            # Mixing that reaches every example shows in any batch, so batches 1, 2, 4, 8... are enough for it.
+            check = classifier.selects or (not plan.trusted and number.bit_count() == 1)
+            any_counted |= add_batch(total, classifier, parts, estimator, generator, check)
+            progress(size)
+    terms = count if isinstance(estimator, PerExample) else estimator.terms(count)
+    for name, f in total.items():
+        if not all_finite(f.div_(terms)):
+            raise FloatingPointError(f"The squared gradients of {name} are not finite, although the logits are.")
+    if len(classifier.shape) > 1 and not any_counted:
+        raise ValueError("The labels and the mask leave no position that counts, in any example.")
+    return total, count
+
+
+def numbers_in(x: Any) -> float:
+    """The mean number of elements in one example's tensors."""
+    return max(1, sum(t.numel() for t in tensors_in(x)) / count_rows(x))
+
+
+def add_batch(
+    total: Fisher,
+    classifier: Classifier,
+    parts: Sequence[Chunk],
+    estimator: Batched | Signs,
+    generator: torch.Generator | None,
+    check: bool,
+) -> bool:
+    """No per-example gradient is needed: an ordinary backward pass for each of the batch's parts gives their sum.
+
+    Returns whether the batch had any position that counts.
+    """
+    sums: Fisher = {}
+    scale = 0.0  # the batch's gradient is scale · sums
+    for x, y in parts:
+        output = classifier.output(x)
+        logits = classifier.checked(output, x)
+        if check:
+            classifier.check_outlier(x, logits)
+        if logits.ndim > 2:
+            logits = logits[positions_that_count(classifier, x, y, output)]
+        if not len(logits):
+            continue
+        p = probabilities(logits)
+        labels = estimator.labels(p, partial(classifier.columns, y, p.shape), generator)
+        (vector,), largest = rescaled(list(estimator.directions(p, labels)))
+        found = gradients(logits, list(classifier.parameters.values()), vector)
+        size = largest.item()
+        del output, logits  # free the graph before the next is built
+        if size > scale:
+            sums = {name: g * (scale / size) for name, g in sums.items()}
+            scale = size
+        for name, g in zip(total, found, strict=True):
+            if g is not None:
+                g = g.to_dense().to(total[name])
+                g = g * (size / scale) if size < scale else g
+                sums[name] = sums[name] + g if name in sums else g
+    if sums:
+        weight = estimator.weight(sum(count_rows(x) for x, _ in parts)) * scale**2
+        squared = list(sums.values())
+        torch._foreach_addcmul_([total[name] for name in sums], squared, squared, weight)
+    return bool(sums)

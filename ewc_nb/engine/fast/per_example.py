@@ -1,0 +1,113 @@
+"""Add up the squared gradients of a chunk of examples, each parameter on the fastest path that is right for it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ewc_nb.engine.classifier import (
+    Classifier,
+    at_least_float32,
+)
+from ewc_nb.engine.directions import Direction
+from ewc_nb.engine.estimators import (
+    Fisher,
+    PerExample,
+)
+from ewc_nb.engine.fast.paths import by_func, by_loop, by_rules
+from ewc_nb.engine.fast.planning import MIXED_ROWS, Plan
+from ewc_nb.engine.fast.tracing import record
+from ewc_nb.engine.inputs import Chunk, count_rows, take
+
+Progress = Callable[[float], object]  # told how many more examples are done
+
+FEW_DIRECTIONS = 16  # up to so many take next to no memory in a flat model
+
+
+def split_chunk(chunk: Chunk, size: int) -> Iterator[Chunk]:
+    """The chunk, `size` rows at a time."""
+    return (take(chunk, slice(start, start + size)) for start in range(0, count_rows(chunk), size))
+
+
+def add_chunk(
+    total: Fisher,
+    classifier: Classifier,
+    chunk: Chunk,
+    estimator: PerExample,
+    generator: torch.Generator | None,
+    plan: Plan,
+    examples_that_fit: int,
+    progress: Progress,
+) -> tuple[float, str]:
+    """`add_examples` for a chunk of any size, in pieces that fit the memory."""
+    # Several directions share the work on a layer's input, and so they share the memory too.
+    passes = estimator.passes(plan.classes)
+    free = passes if plan.flat and passes <= FEW_DIRECTIONS else 1
+    piece_size = max(free * examples_that_fit // passes, min(examples_that_fit, 32))
+    slow_seconds = 0.0
+    why = ""
+    for piece in split_chunk(chunk, piece_size):
+        at_once = max(free, 2 * examples_that_fit // count_rows(piece))
+        seconds, why = add_examples(total, classifier, piece, estimator, generator, plan, at_once, progress)
+        slow_seconds += seconds
+    return slow_seconds, why
+
+
+def probabilities(logits: Tensor) -> Tensor:
+    """The softmax over the last axis, detached and in float32 or wider."""
+    return logits.detach().to(at_least_float32(logits.dtype)).softmax(-1)
+
+
+def add_examples(
+    total: Fisher,
+    classifier: Classifier,
+    chunk: Chunk,
+    estimator: PerExample,
+    generator: torch.Generator | None,
+    plan: Plan,
+    directions_at_once: int,
+    progress: Progress,
+) -> tuple[float, str]:
+    """Each parameter takes the fastest path that the plan and this chunk allow.
+
+    Returns the seconds spent outside the layer rules, and which parameter is to blame.
+    """
+    x, y = chunk
+    forward = record(classifier, x, plan.rules, plan.channels_last)
+    if not plan.trusted:
+        classifier.check_outlier(x, forward.logits)
+    p = probabilities(forward.logits)
+    labels = estimator.labels(p, partial(classifier.columns, y, p.shape), generator)
+
+    def directions(rows: slice) -> Iterator[Direction]:
+        for direction in estimator.directions(p[rows], take(labels, rows)):
+            yield direction
+            progress(0)  # with many classes a chunk is slow: keep the clock moving
+
+    failed = by_rules(total, forward, directions, directions_at_once)
+    slow = {name: plan.reasons.get(name, why) for name, why in forward.uncovered.items()}
+    slow |= dict.fromkeys(failed, MIXED_ROWS)
+    logits = forward.logits.detach()
+    del forward  # free the graph
+
+    began = time.monotonic()
+    sums = {}
+    names = [name for name in slow if name in plan.func]
+    if names:
+        with suppress(RuntimeError):  # this chunk takes a branch that torch.func refuses
+            sums = by_func(classifier, names, x, directions, directions_at_once)
+    for name, f in sums.items():
+        total[name] += f
+    looped = [name for name in slow if name not in sums]
+    if looped:
+        by_loop(total, classifier, looped, x, directions, logits)
+    progress(len(p))
+    if not slow:
+        return 0.0, ""
+    name, *others = looped or list(slow)
+    path = "one example at a time" if looped else "through torch.func"
+    more = f" and {len(others)} more" if others else ""
+    return time.monotonic() - began, f"the parameter {name}{more}, which goes {path} since {slow[name]}"

@@ -1,0 +1,129 @@
+"""Try the fast paths on a few examples, and keep each for the parameters where it agrees with the loop.
+
+That shows whether a rule fits its layer, and whether torch.func reaches a weight that a closure holds. What can
+differ from one chunk to the next is tried on each: see the layouts in `paths`.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ewc_nb.engine.classifier import Classifier, tolerance
+from ewc_nb.engine.directions import Direction
+from ewc_nb.engine.estimators import Fisher
+from ewc_nb.engine.fast.paths import Directions, by_func, by_loop, by_rules, random_direction
+from ewc_nb.engine.fast.tracing import Pass, record
+from ewc_nb.engine.inputs import count_rows, take
+
+TRIAL_EXAMPLES = 3  # examples
+MIXED_ROWS = "its layer's rows are not the examples"
+NOT_BORNE_OUT = "its layer rule was not borne out on the first examples"
+LOGIT_COPIES = 6  # of logits at many positions, on their way to a gradient. They can outweigh the model's activations.
+LEAST_BYTES = 2**14  # for an example: a small model gains nothing from chunks of many thousands
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which parameters take which fast path. The others take the loop."""
+
+    rules: frozenset[str]
+    func: frozenset[str]
+    example_bytes: int
+    classes: int
+    reasons: dict[str, str] = field(default_factory=dict)  # why a parameter is not among the rules
+    trusted: bool = False  # for our own networks, whose examples are known to be independent
+    flat: bool = False  # every layer gets one vector an example, so δ² is summed over directions as they come
+    channels_last: bool = False  # for the inputs of convolutions: see `record`
+
+
+def measure(classifier: Classifier, x: Any) -> tuple[Tensor, int]:
+    """The logits of x, and the bytes that autograd keeps for one example."""
+    weights = {p.untyped_storage().data_ptr() for p in classifier.model.parameters()}
+    kept: dict[int, int] = {}
+
+    def note(t: Tensor) -> Tensor:
+        if t.layout is torch.strided and t.untyped_storage().data_ptr() not in weights:
+            kept[t.untyped_storage().data_ptr()] = t.nbytes
+        return t.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+        logits = classifier.logits(x).detach()
+    total = sum(kept.values())
+    if logits.ndim > 2:
+        total += LOGIT_COPIES * logits.nbytes
+    return logits, max(1, total // len(logits))
+
+
+def agreeing(fast: Fisher, loop: Fisher, dtype: torch.dtype) -> frozenset[str]:
+    """The parameters for which a fast path's result equals the loop's, but for rounding."""
+    # A gradient that is zero in theory, such as that of attention's key bias, is rounding noise on every path.
+    noise = torch.finfo(dtype).eps ** 1.5 * max(float(f.max()) for f in loop.values() if f.numel())
+    return frozenset(
+        name
+        for name, f in fast.items()
+        if loop[name].any()  # to agree on zeros shows nothing
+        and (f - loop[name]).abs().max() <= tolerance(dtype) * loop[name].max() + noise
+    )
+
+
+def try_rules(
+    classifier: Classifier, x: Any, directions: Directions, loop: Fisher, channels_last: bool
+) -> tuple[Pass, frozenset[str], dict[str, str]]:
+    """The recorded pass, the parameters whose rule agrees with the loop, and the reason for each of the others."""
+    fast = classifier.zeros()
+    forward = record(classifier, x, list(loop), channels_last)
+    failed = by_rules(fast, forward, directions, 1)
+    covered = [name for call in forward.calls for name in call.names.values() if name not in failed]
+    rules = agreeing({name: fast[name] for name in covered}, loop, forward.logits.dtype)
+    reasons = {name: NOT_BORNE_OUT for name in covered if name not in rules}
+    return forward, rules, reasons | forward.uncovered | dict.fromkeys(failed, MIXED_ROWS)
+
+
+def choose_format(
+    classifier: Classifier, x: Any, directions: Directions, loop: Fisher, logits: Tensor
+) -> tuple[Pass, frozenset[str], dict[str, str]]:
+    """As `try_rules`, with the channels last if that is on a CPU and changes neither the logits nor a gradient."""
+    if classifier.device.type == "cpu":
+        with suppress(RuntimeError):  # a backward pass of the user's own may need the usual memory format
+            forward, rules, reasons = try_rules(classifier, x, directions, loop, channels_last=True)
+            difference = (forward.logits.detach() - logits).abs().max()
+            same_logits = difference <= tolerance(logits.dtype) * logits.abs().max()
+            same_gradients = not any(why == NOT_BORNE_OUT and loop[name].any() for name, why in reasons.items())
+            if not forward.channels_last or (same_logits and same_gradients):
+                return forward, rules, reasons
+    return try_rules(classifier, x, directions, loop, channels_last=False)
+
+
+def make_plan(classifier: Classifier, x: Any, per_example: bool = True) -> Plan:
+    """Try the paths on the first examples of x. An estimator that is not per example needs only their memory."""
+    x = take(x, slice(TRIAL_EXAMPLES))
+    logits, example_bytes = measure(classifier, x)
+    example_bytes = max(example_bytes, LEAST_BYTES)
+    if not per_example:
+        classifier.check_independent(x, logits, range(len(logits)))
+        return Plan(frozenset(), frozenset(), example_bytes, logits.shape[1])
+
+    u = random_direction(logits)
+
+    def directions(rows: slice) -> list[Direction]:
+        return [(u[rows], u.new_ones(count_rows(x))[rows])]
+
+    loop = classifier.zeros()
+    by_loop(loop, classifier, list(loop), x, directions, logits)  # it also checks that the examples are independent
+    forward, rules, reasons = choose_format(classifier, x, directions, loop, logits)
+    func: frozenset[str] = frozenset()
+    if reasons:
+        with suppress(Exception):  # torch.func refuses in many ways, and the loop has just run the model
+            func = agreeing(by_func(classifier, list(reasons), x, directions, 1), loop, logits.dtype)
+    reasons = {name: reasons.get(name, NOT_BORNE_OUT) for name in loop if name not in rules}
+    flat = not reasons and all(call.by_vector and call.input.shape[:-1] == (len(logits),) for call in forward.calls)
+    return Plan(rules, func, example_bytes, logits.shape[1], reasons, flat=flat, channels_last=forward.channels_last)
+
+
+def plan_rules(classifier: Classifier, x: Any) -> Plan:
+    """A plan without a trial, for a model that is known to take the rules throughout."""
+    logits, example_bytes = measure(classifier, take(x, slice(TRIAL_EXAMPLES)))
+    return Plan(frozenset(classifier.parameters), frozenset(), example_bytes, logits.shape[1], trusted=True)

@@ -1,0 +1,186 @@
+"""Run a user's own function(model, loader) where an estimator would go."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, TensorDataset
+
+from ewc_nb.engine.classifier import Classifier, all_finite, at_least_float32
+from ewc_nb.engine.estimators import Fisher, name_of
+from ewc_nb.engine.inputs import LABEL_KEYS, fields_of, is_dataset, is_loader, rebuilt
+from ewc_nb.engine.isolation import seeded
+
+BATCH_SIZE = 128  # for data that comes without a loader, if the function's result does not depend on it
+
+
+class TaskView(nn.Module):
+    """The model under its own parameter names, returning only the task's logits."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.classifier = classifier
+        for key in ("_modules", "_parameters", "_buffers", "training"):
+            vars(self)[key] = vars(classifier.model)[key]
+
+    def train(self, mode: bool = True) -> Self:
+        self.classifier.model.train(mode)
+        return super().train(mode)
+
+    def forward(self, x: Any) -> Tensor:
+        return self.classifier.chosen(self.classifier.output(x))
+
+
+class TaskLoader:
+    """The user's loader, with each batch unpacked, and its labels counted from 0 within the task."""
+
+    def __init__(self, data: Any, classifier: Classifier) -> None:
+        self.data = data
+        self.classifier = classifier
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "data"), name)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.adapted, self.data)
+
+    @cached_property
+    def dataset(self) -> Any:
+        dataset = self.data.dataset
+        if type(dataset) is TensorDataset and self.classifier.unpack is None:
+            return TensorDataset(*self.adapted(dataset.tensors))
+        if isinstance(dataset, IterableDataset):
+            return list(map(self.adapted, dataset))
+        return TaskExamples(dataset, self.adapted)
+
+    def adapted(self, batch: Any) -> Any:
+        if self.classifier.unpack is not None and batch is not None:
+            batch = self.classifier.unpack(batch)
+        fields = fields_of(batch)
+        for key in [1] if isinstance(batch, list | tuple) else LABEL_KEYS:
+            if self.classifier.classes is not None and fields.get(key) is not None:
+                y = torch.as_tensor(fields[key])
+                columns = self.classifier.columns(y, (y.numel(), 0)).view(y.shape).to(y.device)
+                fields[key] = int(columns) if isinstance(fields[key], int) else columns
+                return rebuilt(batch, fields)
+        return batch
+
+
+class TaskExamples(Dataset[Any]):
+    """A data set with a function applied to each example."""
+
+    def __init__(self, dataset: Any, adapted: Callable[[Any], Any]) -> None:
+        self.dataset = dataset
+        self.adapted = adapted
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, i: int) -> Any:
+        return self.adapted(self.dataset[i])
+
+
+class OurLoader(DataLoader[Any]):
+    """Notes whether its batch size is used, as it is by `for` and `len`."""
+
+    size_used = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("batch_size", "batch_sampler"):
+            self.size_used = True
+        return super().__getattribute__(name)
+
+
+class Shuffled(RandomSampler):
+    """RandomSampler's draws. It makes them on the default device with a CPU generator, which fails on a GPU."""
+
+    def __iter__(self) -> Iterator[int]:
+        with torch.device("cpu"):
+            return iter(list(super().__iter__()))
+
+
+def make_loader(dataset: Any, size: int, shuffle: bool) -> DataLoader[Any]:
+    """A DataLoader that can also shuffle where the default device is a GPU."""
+    return DataLoader(dataset, size, sampler=Shuffled(dataset) if shuffle else None)
+
+
+def by_name(result: Any, model: nn.Module, who: str) -> Fisher:
+    """What a function returned, as tensors by name: from a mapping, a list in parameter order or a flat vector."""
+    theta = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if isinstance(result, Tensor) and result.shape == (sum(p.numel() for p in theta.values()),):
+        parts = result.split([p.numel() for p in theta.values()])
+        result = [part.view_as(p) for part, p in zip(parts, theta.values(), strict=True)]
+    if not isinstance(result, Iterable) or isinstance(result, Tensor | str):
+        raise TypeError(f"{who} returned {type(result).__name__}. It must return tensors by name, or in a list.")
+    if not isinstance(result, Mapping):
+        items = list(result)
+        everything = dict(model.named_parameters())
+        if all(isinstance(item, tuple) and len(item) == 2 for item in items):
+            result = dict(items)
+        elif len(items) in (len(theta), len(everything)):
+            result = dict(zip(theta if len(items) == len(theta) else everything, items, strict=True))
+        else:
+            raise ValueError(f"{who} returned {len(items)} tensors for {len(theta)} parameters.")
+    fisher = {}
+    for name, p in theta.items():
+        if not hasattr(result.get(name), "shape"):
+            raise ValueError(f"{who} returned no tensor for the parameter {name}.")
+        f = torch.as_tensor(result[name]).detach()
+        if f.shape != p.shape:
+            raise ValueError(f"{who} returned the shape {tuple(f.shape)} for {name}, which has {tuple(p.shape)}.")
+        if not all_finite(f):
+            raise FloatingPointError(f"{who} returned values for {name} that are not finite.")
+        if (f < 0).any():
+            raise ValueError(f"{who} returned negative values for {name}, but a Fisher is a mean of squares.")
+        fisher[name] = f.to(p.device, at_least_float32(p.dtype), copy=True)
+    return fisher
+
+
+def not_empty(loader: Any) -> Any:
+    if is_dataset(getattr(loader, "dataset", None)) and isinstance(loader, Sized) and not len(loader):
+        raise ValueError("The data is empty, or shorter than the batch of a loader with drop_last=True.")
+    return loader
+
+
+def run_function(function: Callable[..., Any], classifier: Classifier, data: Any, seed: int | None) -> Fisher:
+    """The function gets a copy of the model, in the model's current mode, and may do with it what it likes."""
+
+    def run(loader: Any) -> Fisher:
+        model = copy.deepcopy(classifier.model)
+        if classifier.classes is not None or classifier.forward is not None:
+            model = TaskView(Classifier(model, classifier.classes, classifier.forward))
+        if classifier.classes is not None or classifier.unpack is not None:
+            loader = TaskLoader(loader, classifier)
+        return by_name(function(model, loader), classifier.model, name_of(function))
+
+    if is_loader(data):
+        return run(not_empty(data))
+    if isinstance(data, Mapping):
+        data = torch.utils.data.StackDataset(**data)
+    elif not is_dataset(data) and not isinstance(data, Dataset):
+        fields = data if isinstance(data, list | tuple) else [data]
+        data = TensorDataset(*(torch.as_tensor(field) for field in fields if field is not None))
+    # Any batch size is our invention. If the function uses it, a second one must give the same result.
+    seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
+    loader = not_empty(OurLoader(data, BATCH_SIZE))
+    loader.size_used = False
+    with seeded(seed):
+        fisher = run(loader)
+    if not loader.size_used:
+        return fisher
+    smaller = min(BATCH_SIZE, len(data) if is_dataset(data) else BATCH_SIZE) // 2
+    with seeded(seed):
+        other = run(DataLoader(data, max(1, smaller)))
+    difference = sum(float((f - other[name]).abs().sum()) for name, f in fisher.items())
+    if difference > 0.01 * sum(float(f.sum()) for f in fisher.values()):
+        raise ValueError(
+            f"What {name_of(function)} returns depends on the batch size, and the data has none. Pass a loader with "
+            "the batch size that this code trains with, as in DataLoader(TensorDataset(x, y), batch_size=32)."
+        )
+    return fisher

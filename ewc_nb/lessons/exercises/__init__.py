@@ -1,0 +1,1 @@
+"""The checks of the exercises, and the small problems that they use."""

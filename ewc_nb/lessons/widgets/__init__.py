@@ -1,0 +1,1 @@
+"""Controls around the plots, and the training that they start."""

@@ -1,0 +1,1 @@
+"""The course as handouts, a site and slides, and `ewc-nb check`."""

@@ -1,1 +1,0 @@
-"""Thin ipywidgets shells over the plots."""
