@@ -11,32 +11,19 @@ from os import PathLike
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ewc_nb.engine import inputs
+from ewc_nb.engine import batches, calling, inputs
 from ewc_nb.engine.estimators import Fisher, check_count
-from ewc_nb.engine.graphs import MOVING, PICKING, kind, last_steps, leaves, nodes_of
+from ewc_nb.engine.graphs import kind, last_steps, leaves, nodes_of
 from ewc_nb.engine.inputs import LABEL_KEYS, Chunk, Unpack, count_rows, fields_of, take, tensors_in
+from ewc_nb.engine.rounding import all_finite, at_least_float32, tolerance
 
 Forward = Callable[[Any, Any], Any]
 
 LINEAR = ("Addmm", "Mm")
 TO_PYTHON = ("item", "tolist", "numpy", "__bool__", "__float__")
-VOID = 255  # segmentation's label for a pixel that has none. Any negative label, such as −100, means the same.
-BEYOND_CHANCE = 6  # labels that repeat their token. A masked language model keeps one in ten as it is.
-SAY_WHICH = "Pass unpack=lambda batch: (x, y), where y has the label of each position's logits, or -100 for none."
-
-
-def at_least_float32(dtype: torch.dtype) -> torch.dtype:
-    """The type to square in: squares of half-precision gradients underflow and overflow."""
-    return torch.promote_types(dtype, torch.float32)
-
-
-def all_finite(x: Tensor) -> bool:
-    """Whether x holds no NaN and no infinity. The sum is the quicker test, but it may overflow."""
-    return not x.is_floating_point() or bool(x.sum().isfinite()) or bool(x.isfinite().all())
 
 
 def check_classes(classes: Iterable[int] | Tensor | None) -> list[int] | None:
@@ -50,11 +37,6 @@ def check_classes(classes: Iterable[int] | Tensor | None) -> list[int] | None:
     if len(columns) < 2 or len(set(columns)) < len(columns):
         raise ValueError(f"classes must name at least two output columns, each once, not {columns}.")
     return columns
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """A relative difference that rounding can explain."""
-    return min(0.1, 3 * torch.finfo(dtype).eps ** 0.5)
 
 
 def are_probabilities(t: Tensor, slack: float) -> bool:
@@ -148,9 +130,9 @@ class Classifier:
         """A batch as (x, y): by the user's `unpack`, or by the usual forms."""
         if self.unpack is not None:
             return self.unpack(batch)
-        x, y = inputs.inputs_and_labels(batch)
+        x, y = batches.inputs_and_labels(batch)
         if isinstance(batch, list | tuple) and y is not None:
-            inputs.check_tuple(self.model, batch)
+            calling.check_tuple(self.model, batch)
             if self.positions:
                 check_spare_masks(batch)
         if self.positions and self.has_decoder and isinstance(batch, Mapping) and "labels" in batch:
@@ -161,8 +143,8 @@ class Classifier:
         """All of the model's logits, unchecked. The model gets a copy of x, which it may change in place."""
         copy = inputs.copied_to(self.device, x)
         with ForwardWatcher(self.device, self.precision) if self.autocasts else nullcontext():
-            output = self.forward(self.model, copy) if self.forward else inputs.call(self.model, copy)
-        output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+            output = self.forward(self.model, copy) if self.forward else calling.call(self.model, copy)
+        output = calling.logits_in(output)
         if isinstance(output, Tensor) and output.ndim == 1 and count_rows(x) == 1:
             return output[None]  # the model's own squeeze() took the batch axis
         return output
@@ -241,14 +223,14 @@ class Classifier:
 
     def check_second_field(self, y: Tensor, output: Tensor) -> None:
         """In data without labels, a tuple's second field may be a mask or the lengths, which the model should get."""
-        like_mask = y.shape != output.shape and inputs.is_padding(y)
+        like_mask = y.shape != output.shape and calling.is_padding(y)
         no_class = y.ndim == 1 and self.forward is None and bool((y.long() >= output.shape[-1]).any())
         if like_mask or no_class:
-            inputs.check_spare(self.model, {1: y}, given=inputs.arguments_of(self.model)[0][:1])
+            calling.check_spare(self.model, {1: y}, given=calling.arguments_of(self.model)[0][:1])
 
     def check_labels_unused(self, x: Any, y: Tensor, output: Tensor) -> None:
         """A model that predicts a sequence may need the labels as an input, and yet run without them."""
-        names = inputs.arguments_of(self.model)[0]
+        names = calling.arguments_of(self.model)[0]
         given = fields_of(x) or dict.fromkeys(names[:1], x)
         classes = y.long().clamp(0, output.shape[-1] - 1)  # its own loss may know no void label
         for key in set(LABEL_KEYS).intersection(names).difference(x if isinstance(x, Mapping) else ()):
@@ -361,133 +343,12 @@ def check_logits(output: Tensor) -> None:
         )
 
 
-# Logits at many positions, such as tokens or pixels
-
-
-def positions_that_count(classifier: Classifier, x: Any, y: Any, output: Tensor) -> Tensor:
-    """Which positions count: True or False for each, of the model's whole output (examples, ..., classes).
-
-    With `unpack`, the labels alone say it. Otherwise an attention_mask counts too, and anything unclear is refused.
-    """
-    explicit = classifier.unpack is not None and y is not None
-    fields = {key: inputs.as_one_tensor(field) for key, field in (fields_of(x) or {"input_ids": x}).items()}
-    fields = {key: t for key, t in fields.items() if isinstance(t, Tensor)}
-    check_class_axis(output, [y, *(t for t in fields.values() if not t.is_floating_point())], explicit)
-    keep = torch.ones(output.shape[:-1], dtype=torch.bool, device=output.device)
-    fields = {key: t.to(keep.device) if t.numel() <= keep.numel() else t for key, t in fields.items()}
-    if y is not None:
-        y = at_positions(y, output, "the labels")
-        keep = is_class(y, output.shape[-1])
-    tokens = [t for key, t in fields.items() if t.ndim > 1 and not t.is_floating_point() and "mask" not in str(key)]
-    ids = fields.get("input_ids", tokens[0] if tokens else None)
-    if explicit:
-        if classifier.generators and not classifier.has_decoder and repeats(y, keep, ids) >= BEYOND_CHANCE:
-            refuse_shift()
-        return keep
-    decodes = classifier.has_decoder or "decoder_input_ids" in fields
-    mask = "decoder_attention_mask" if decodes else "attention_mask"
-    attended = at_positions(fields[mask], output, f"the {mask}") != 0 if mask in fields else torch.ones_like(keep)
-    keep &= attended
-    if decodes:
-        return keep
-    check_other_fields(fields, keep, attended, labelled=y is not None)
-    if classifier.generators and ids is not None and ids.shape[1] < keep.shape[1]:
-        raise ValueError(f"The logits have more positions than the input, as with virtual tokens. {SAY_WHICH}")
-    if y is None:
-        return keep
-    if classifier.generators:
-        shifted = ids is not None and ids.shape == y.shape and bool((y[:, :-1] == ids[:, 1:])[keep[:, :-1]].all())
-        if shifted and not repeats(y, keep, ids):
-            return keep
-        if classifier.forward is None and inputs.bare(classifier.model) in classifier.generators:
-            return F.pad(keep[:, 1:], (0, 1)) & attended  # its own loss pairs each position with the next one's label
-        refuse_shift()
-    if repeats(y, keep, ids) >= BEYOND_CHANCE and len(y[keep].unique()) > 1:
-        refuse_shift()
-    return keep
-
-
-def repeats(y: Tensor, keep: Tensor, ids: Tensor | None) -> int:
-    """The number of labels, if each is the input token at its own position. Otherwise 0."""
-    same = ids is not None and ids.shape == y.shape and bool((y == ids)[keep].all())
-    return int(keep.sum()) if same else 0
-
-
-def refuse_shift() -> None:
-    raise ValueError(
-        "These may be a causal language model's labels, where each position's logits belong to the next label. "
-        f"{SAY_WHICH} For such a model, y is F.pad(batch['labels'][:, 1:], (0, 1), value=-100)."
-    )
-
-
-def at_positions(marks: Any, output: Tensor, what: str) -> Tensor:
-    """The labels or the mask on the output's device, if they have an entry for each position."""
-    if not isinstance(marks, Tensor) or marks.shape != output.shape[:-1]:
-        raise ValueError(
-            f"The logits have the shape {tuple(output.shape)}, so with the classes last {what} must have the shape "
-            f"{tuple(output.shape[:-1])}, not {tuple(getattr(marks, 'shape', ()))}. {SAY_WHICH} "
-            "If the model unpacks a packed sequence, it must pad that to its input's length, with total_length=."
-        )
-    return marks.to(output.device)
-
-
-def is_class(y: Tensor, classes: int) -> Tensor:
-    """True where a label is a class, and False where it says that there is none."""
-    labels = y.long()
-    valid = (labels >= 0) & (labels < classes)
-    strays = y[(labels != y) | ~(valid | (labels < 0) | (labels == VOID))]
-    if len(strays):
-        raise ValueError(
-            f"The label {strays[0].item()} is none of the {classes} classes, which count from 0, and neither "
-            f"negative nor {VOID}, which mark a position without a label. {SAY_WHICH}"
-        )
-    return valid
-
-
-def check_class_axis(output: Tensor, marks: list[Any], explicit: bool) -> None:
-    """The last layer must show that the classes come last, or the shape of the labels, a mask or the tokens."""
-    *steps, last = last_steps(output)
-    if any(step in PICKING for step in steps):
-        last = "unknown"  # the layer's axes are no longer the output's
-    moves = any(step in MOVING for step in steps)
-    channels = last.startswith(("Convolution", "Upsample")) or last.endswith("BatchNorm")  # which are on axis 1
-    marks_fit = any(isinstance(t, Tensor) and t.shape == output.shape[:-1] for t in marks)
-    square = output.shape[1:-1] == output.shape[2:]  # then the same marks would fit with the classes first
-    by_layer = moves if channels else last in LINEAR and not moves
-    by_marks = marks_fit and not channels and (explicit or not square)
-    if not by_layer and not by_marks:
-        raise ValueError(
-            f"The logits have the shape {tuple(output.shape)}, and the classes must come last. If they come before the "
-            f"positions, pass forward=lambda model, x: model(x).movedim(1, -1). If they are last already: {SAY_WHICH}"
-        )
-
-
 def check_spare_masks(batch: Sequence[Any]) -> None:
     """A tuple's further fields are not used, so none may mask out a position that has a label."""
     y = batch[1]
     for place, t in enumerate(batch[2:], 2):
-        fits = isinstance(y, Tensor) and isinstance(t, Tensor) and t.shape == y.shape and inputs.is_binary(t)
-        if fits and ((t == 0) & (y >= 0) & (y != VOID)).any():
-            raise ValueError(f"The field batch[{place}] may say which positions count. {SAY_WHICH}")
-
-
-def check_other_fields(fields: dict[Any, Tensor], keep: Tensor, attended: Tensor, labelled: bool) -> None:
-    """Raise for packed rows, and for a field that may be labels, a mask or lengths under a name that we do not know."""
-    main = max(fields, key=lambda key: fields[key].is_floating_point(), default=None)
-    for key, t in fields.items():
-        if "len" in str(key) and t.ndim == 1 and not labelled and keep.all() and t.min() < keep.shape[1]:
-            raise ValueError(f"The field {key!r} may say where the padding starts. {SAY_WHICH}")
-        if t.shape not in (keep.shape, (len(keep), 1, *keep.shape[1:])):
-            continue
-        t = t.reshape(keep.shape)
-        if key in ("position_ids", "seq_idx"):
-            starts = t.diff() < 0 if key == "position_ids" else t.diff() > 0
-            if (starts & attended[:, 1:] & attended[:, :-1]).any():
-                raise ValueError(
-                    f"The field {key!r} shows that a row holds several examples. Use a collate_fn that pads. "
-                    f"To count each row as one example: {SAY_WHICH}"
-                )
-        is_mask = "mask" in str(key) or t.dtype == torch.bool
-        may_be_labels = not labelled and key != main and not str(key).endswith("_ids")
-        if (is_mask or may_be_labels) and len(t[keep].unique()) > 1:
-            raise ValueError(f"The field {key!r} may say which positions count. {SAY_WHICH}")
+        fits = isinstance(y, Tensor) and isinstance(t, Tensor) and t.shape == y.shape and calling.is_binary(t)
+        if fits and ((t == 0) & (y >= 0) & (y != 255)).any():
+            raise ValueError(
+                f"The field batch[{place}] may say which positions count. Pass unpack=lambda batch: (x, y)."
+            )

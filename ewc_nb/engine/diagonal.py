@@ -12,13 +12,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ewc_nb.engine.classifier import (
-    Classifier,
-    Forward,
-    all_finite,
-    check_classes,
-    positions_that_count,
-)
+from ewc_nb.engine.classifier import Classifier, Forward, check_classes
 from ewc_nb.engine.directions import rescaled
 from ewc_nb.engine.estimators import (
     Batched,
@@ -31,12 +25,15 @@ from ewc_nb.engine.estimators import (
     check_count,
     check_estimator,
 )
+from ewc_nb.engine.examples import expected_count, read_examples
 from ewc_nb.engine.fast.paths import budget, gradients, keep_freed_memory
 from ewc_nb.engine.fast.per_example import Progress, add_chunk, probabilities, split_chunk
 from ewc_nb.engine.fast.planning import TRIAL_EXAMPLES, Plan, make_plan
 from ewc_nb.engine.functions import run_function
-from ewc_nb.engine.inputs import Chunk, Unpack, count_rows, expected_count, read_examples, take, tensors_in
+from ewc_nb.engine.inputs import Chunk, Unpack, count_rows, take, tensors_in
 from ewc_nb.engine.isolation import differentiable, evaluating, generator_for, seeded
+from ewc_nb.engine.positions import positions_that_count
+from ewc_nb.engine.rounding import all_finite
 
 SECONDS_BEFORE_PROGRESS = 5.0
 BATCH_BYTES = 2**28  # a batch of b is not cut below this, since each piece costs a gradient of all the weights

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, TensorDataset
 
-from ewc_nb.engine.classifier import Classifier, all_finite, at_least_float32
+from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.estimators import Fisher, name_of
-from ewc_nb.engine.inputs import LABEL_KEYS, fields_of, is_dataset, is_loader, rebuilt
+from ewc_nb.engine.examples import is_dataset, is_loader
+from ewc_nb.engine.inputs import LABEL_KEYS, fields_of, rebuilt
 from ewc_nb.engine.isolation import seeded
+from ewc_nb.engine.rounding import all_finite, at_least_float32
 
 BATCH_SIZE = 128  # for data that comes without a loader, if the function's result does not depend on it
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ewc_nb.engine.inputs import WRAPPERS
+from ewc_nb.engine.calling import WRAPPERS
 
 GLOBAL_RANDOM_STATE = threading.RLock()
 

@@ -8,8 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ewc_nb.engine.classifier import all_finite, check_classes
+from ewc_nb.engine.classifier import check_classes
 from ewc_nb.engine.isolation import derive_seed, generator_for, seeded
+from ewc_nb.engine.rounding import all_finite
 from ewc_nb.experiments.fingerprints import agree, as_probe, sketch
 
 Pair = tuple[Tensor, Tensor]

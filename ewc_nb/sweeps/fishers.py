@@ -16,9 +16,9 @@ from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.diagonal import estimate, fisher_diagonal
 from ewc_nb.engine.directions import rescaled
 from ewc_nb.engine.estimators import Estimator, EstimatorLike, Exact, Fisher, PerExample
+from ewc_nb.engine.examples import draw_order
 from ewc_nb.engine.fast.planning import plan_rules
 from ewc_nb.engine.functions import make_loader
-from ewc_nb.engine.inputs import draw_order
 from ewc_nb.engine.isolation import evaluating, full_precision, generator_for, seeded
 from ewc_nb.experiments.experiment import UNIFORM, ControlFisher
 from ewc_nb.experiments.tasks import Task, class_positions

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, Weighte
 
 from ewc_nb import Batched, Empirical, Exact, Sample, Signs, fisher_diagonal
 from ewc_nb.core import loops
-from ewc_nb.engine import diagonal, inputs
+from ewc_nb.engine import batches, diagonal, examples
 from ewc_nb.engine.directions import draw_signs
 from ewc_nb.engine.isolation import generator_for, seeded
 from helpers import Net, assert_same, randomized, small_problem
@@ -200,9 +200,9 @@ def test_subsets_and_batches_are_drawn_fairly_from_a_loader_that_sorts(shuffle):
     loader = DataLoader(TensorDataset(torch.arange(12)), 8, shuffle, collate_fn=sorted_by_number)
     in_subset, with_the_first = torch.zeros(12), torch.zeros(12)
     for _ in range(300):
-        for [(x, _)] in inputs.read_examples(loader, inputs.inputs_and_labels, Exact(3), None):
+        for [(x, _)] in examples.read_examples(loader, batches.inputs_and_labels, Exact(3), None):
             in_subset[x] += 1 / 300
-        for group in inputs.read_examples(loader, inputs.inputs_and_labels, Batched(4), None):
+        for group in examples.read_examples(loader, batches.inputs_and_labels, Batched(4), None):
             numbers = torch.cat([x for x, _ in group])
             with_the_first[numbers] += (0 in numbers) / 300
     assert in_subset.tolist() == pytest.approx([3 / 12] * 12, abs=0.1)  # four standard errors
@@ -266,7 +266,7 @@ def test_a_subset_of_a_loader_that_shuffles_reads_no_more_than_it_needs():
 
 def test_a_loader_that_is_too_large_to_shuffle_is_refused(monkeypatch):
     model, x, y = small_problem()
-    monkeypatch.setattr(inputs, "MOST_BYTES_HELD", 500)
+    monkeypatch.setattr(examples, "MOST_BYTES_HELD", 500)
     with pytest.raises(ValueError, match=r"shuffle=True, or Batched\(4, shuffle=False\)"):
         fisher_diagonal(model, DataLoader(TensorDataset(x, y), 4), Batched(4))
     fisher_diagonal(model, DataLoader(TensorDataset(x, y), 4, shuffle=True), Batched(4))

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ewc_nb.engine.classifier import Classifier, at_least_float32, tolerance
+from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.directions import Direction, rescaled
 from ewc_nb.engine.estimators import Fisher
 from ewc_nb.engine.fast.tracing import Call, Pass
 from ewc_nb.engine.inputs import count_rows, has_columns, map_tensors, take, tensors_in
+from ewc_nb.engine.rounding import at_least_float32, tolerance
 
 # The directions of some rows of a chunk, made when needed: 1,000 classes have too many to keep.
 Directions = Callable[[slice], Iterable[Direction]]

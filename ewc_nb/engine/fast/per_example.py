@@ -8,10 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ewc_nb.engine.classifier import (
-    Classifier,
-    at_least_float32,
-)
+from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.directions import Direction
 from ewc_nb.engine.estimators import (
     Fisher,
@@ -21,6 +18,7 @@ from ewc_nb.engine.fast.paths import by_func, by_loop, by_rules
 from ewc_nb.engine.fast.planning import MIXED_ROWS, Plan
 from ewc_nb.engine.fast.tracing import record
 from ewc_nb.engine.inputs import Chunk, count_rows, take
+from ewc_nb.engine.rounding import at_least_float32
 
 Progress = Callable[[float], object]  # told how many more examples are done
 

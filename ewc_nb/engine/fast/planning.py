@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ewc_nb.engine.classifier import Classifier, tolerance
+from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.directions import Direction
 from ewc_nb.engine.estimators import Fisher
 from ewc_nb.engine.fast.paths import Directions, by_func, by_loop, by_rules, random_direction
 from ewc_nb.engine.fast.tracing import Pass, record
 from ewc_nb.engine.inputs import count_rows, take
+from ewc_nb.engine.rounding import tolerance
 
 TRIAL_EXAMPLES = 3  # examples
 MIXED_ROWS = "its layer's rows are not the examples"

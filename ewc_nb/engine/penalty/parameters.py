@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ewc_nb.engine.classifier import at_least_float32
-from ewc_nb.engine.inputs import WRAPPERS
+from ewc_nb.engine.calling import WRAPPERS
+from ewc_nb.engine.rounding import at_least_float32
 
 WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"  # where torch.compile and checkpoint_wrapper keep a module
 

@@ -1,0 +1,136 @@
+"""Logits at many positions, such as tokens or pixels: which of the positions count."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ewc_nb.engine import batches, calling
+from ewc_nb.engine.classifier import LINEAR, Classifier
+from ewc_nb.engine.graphs import MOVING, PICKING, last_steps
+from ewc_nb.engine.inputs import fields_of
+
+VOID = 255  # segmentation's label for a pixel that has none. Any negative label, such as −100, means the same.
+BEYOND_CHANCE = 6  # labels that repeat their token. A masked language model keeps one in ten as it is.
+SAY_WHICH = "Pass unpack=lambda batch: (x, y), where y has the label of each position's logits, or -100 for none."
+
+
+def positions_that_count(classifier: Classifier, x: Any, y: Any, output: Tensor) -> Tensor:
+    """Which positions count: True or False for each, of the model's whole output (examples, ..., classes).
+
+    With `unpack`, the labels alone say it. Otherwise an attention_mask counts too, and anything unclear is refused.
+    """
+    explicit = classifier.unpack is not None and y is not None
+    fields = {key: batches.as_one_tensor(field) for key, field in (fields_of(x) or {"input_ids": x}).items()}
+    fields = {key: t for key, t in fields.items() if isinstance(t, Tensor)}
+    check_class_axis(output, [y, *(t for t in fields.values() if not t.is_floating_point())], explicit)
+    keep = torch.ones(output.shape[:-1], dtype=torch.bool, device=output.device)
+    fields = {key: t.to(keep.device) if t.numel() <= keep.numel() else t for key, t in fields.items()}
+    if y is not None:
+        y = at_positions(y, output, "the labels")
+        keep = is_class(y, output.shape[-1])
+    tokens = [t for key, t in fields.items() if t.ndim > 1 and not t.is_floating_point() and "mask" not in str(key)]
+    ids = fields.get("input_ids", tokens[0] if tokens else None)
+    if explicit:
+        if classifier.generators and not classifier.has_decoder and repeats(y, keep, ids) >= BEYOND_CHANCE:
+            refuse_shift()
+        return keep
+    decodes = classifier.has_decoder or "decoder_input_ids" in fields
+    mask = "decoder_attention_mask" if decodes else "attention_mask"
+    attended = at_positions(fields[mask], output, f"the {mask}") != 0 if mask in fields else torch.ones_like(keep)
+    keep &= attended
+    if decodes:
+        return keep
+    check_other_fields(fields, keep, attended, labelled=y is not None)
+    if classifier.generators and ids is not None and ids.shape[1] < keep.shape[1]:
+        raise ValueError(f"The logits have more positions than the input, as with virtual tokens. {SAY_WHICH}")
+    if y is None:
+        return keep
+    if classifier.generators:
+        shifted = ids is not None and ids.shape == y.shape and bool((y[:, :-1] == ids[:, 1:])[keep[:, :-1]].all())
+        if shifted and not repeats(y, keep, ids):
+            return keep
+        if classifier.forward is None and calling.unwrapped(classifier.model) in classifier.generators:
+            return F.pad(keep[:, 1:], (0, 1)) & attended  # its own loss pairs each position with the next one's label
+        refuse_shift()
+    if repeats(y, keep, ids) >= BEYOND_CHANCE and len(y[keep].unique()) > 1:
+        refuse_shift()
+    return keep
+
+
+def repeats(y: Tensor, keep: Tensor, ids: Tensor | None) -> int:
+    """The number of labels, if each is the input token at its own position. Otherwise 0."""
+    same = ids is not None and ids.shape == y.shape and bool((y == ids)[keep].all())
+    return int(keep.sum()) if same else 0
+
+
+def refuse_shift() -> None:
+    raise ValueError(
+        "These may be a causal language model's labels, where each position's logits belong to the next label. "
+        f"{SAY_WHICH} For such a model, y is F.pad(batch['labels'][:, 1:], (0, 1), value=-100)."
+    )
+
+
+def at_positions(marks: Any, output: Tensor, what: str) -> Tensor:
+    """The labels or the mask on the output's device, if they have an entry for each position."""
+    if not isinstance(marks, Tensor) or marks.shape != output.shape[:-1]:
+        raise ValueError(
+            f"The logits have the shape {tuple(output.shape)}, so with the classes last {what} must have the shape "
+            f"{tuple(output.shape[:-1])}, not {tuple(getattr(marks, 'shape', ()))}. {SAY_WHICH} "
+            "If the model unpacks a packed sequence, it must pad that to its input's length, with total_length=."
+        )
+    return marks.to(output.device)
+
+
+def is_class(y: Tensor, classes: int) -> Tensor:
+    """True where a label is a class, and False where it says that there is none."""
+    labels = y.long()
+    valid = (labels >= 0) & (labels < classes)
+    strays = y[(labels != y) | ~(valid | (labels < 0) | (labels == VOID))]
+    if len(strays):
+        raise ValueError(
+            f"The label {strays[0].item()} is none of the {classes} classes, which count from 0, and neither "
+            f"negative nor {VOID}, which mark a position without a label. {SAY_WHICH}"
+        )
+    return valid
+
+
+def check_class_axis(output: Tensor, marks: list[Any], explicit: bool) -> None:
+    """The last layer must show that the classes come last, or the shape of the labels, a mask or the tokens."""
+    *steps, last = last_steps(output)
+    if any(step in PICKING for step in steps):
+        last = "unknown"  # the layer's axes are no longer the output's
+    moves = any(step in MOVING for step in steps)
+    channels = last.startswith(("Convolution", "Upsample")) or last.endswith("BatchNorm")  # which are on axis 1
+    marks_fit = any(isinstance(t, Tensor) and t.shape == output.shape[:-1] for t in marks)
+    square = output.shape[1:-1] == output.shape[2:]  # then the same marks would fit with the classes first
+    by_layer = moves if channels else last in LINEAR and not moves
+    by_marks = marks_fit and not channels and (explicit or not square)
+    if not by_layer and not by_marks:
+        raise ValueError(
+            f"The logits have the shape {tuple(output.shape)}, and the classes must come last. If they come before the "
+            f"positions, pass forward=lambda model, x: model(x).movedim(1, -1). If they are last already: {SAY_WHICH}"
+        )
+
+
+def check_other_fields(fields: dict[Any, Tensor], keep: Tensor, attended: Tensor, labelled: bool) -> None:
+    """Raise for packed rows, and for a field that may be labels, a mask or lengths under a name that we do not know."""
+    main = max(fields, key=lambda key: fields[key].is_floating_point(), default=None)
+    for key, t in fields.items():
+        if "len" in str(key) and t.ndim == 1 and not labelled and keep.all() and t.min() < keep.shape[1]:
+            raise ValueError(f"The field {key!r} may say where the padding starts. {SAY_WHICH}")
+        if t.shape not in (keep.shape, (len(keep), 1, *keep.shape[1:])):
+            continue
+        t = t.reshape(keep.shape)
+        if key in ("position_ids", "seq_idx"):
+            starts = t.diff() < 0 if key == "position_ids" else t.diff() > 0
+            if (starts & attended[:, 1:] & attended[:, :-1]).any():
+                raise ValueError(
+                    f"The field {key!r} shows that a row holds several examples. Use a collate_fn that pads. "
+                    f"To count each row as one example: {SAY_WHICH}"
+                )
+        is_mask = "mask" in str(key) or t.dtype == torch.bool
+        may_be_labels = not labelled and key != main and not str(key).endswith("_ids")
+        if (is_mask or may_be_labels) and len(t[keep].unique()) > 1:
+            raise ValueError(f"The field {key!r} may say which positions count. {SAY_WHICH}")
