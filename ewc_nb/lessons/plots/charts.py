@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
@@ -96,6 +97,28 @@ def plot_bars(values: Mapping[str, float], form: str = "{:.1f}", **labels: Any) 
 
 
 @plot_function
+def plot_grid(rows: Mapping[str, Mapping[str, float]], **labels: Any) -> Figure:
+    """A table of fractions, written as percentages. A larger one has a darker square, and 0% a white one.
+
+    rows: for each row's name, a dict from each column's name to a number from 0 to 1.
+    labels: such as `xlabel`, `ylabel` and `title`, which go to matplotlib's `Axes.set`.
+    """
+    table = pd.DataFrame.from_dict(dict(rows), orient="index").astype(float)
+    fig, ax = figure(height=1.2 + 0.55 * len(table))
+    shades = np.sqrt(table.to_numpy())  # so that a small fraction differs clearly from none
+    ax.pcolormesh(shades, cmap=LinearSegmentedColormap.from_list("", ["white", OLD]), vmin=0, vmax=1, edgecolor=GREY)
+    for (row, column), value in np.ndenumerate(table.to_numpy()):
+        color = "white" if shades[row, column] > 0.55 else DARK
+        ax.text(column + 0.5, row + 0.5, f"{value:.0%}", color=color, ha="center", va="center", fontsize=13)
+    ax.set_xticks(np.arange(table.shape[1]) + 0.5, table.columns)
+    ax.set_yticks(np.arange(table.shape[0]) + 0.5, table.index)
+    ax.tick_params(length=0, labeltop=True, labelbottom=False)
+    ax.invert_yaxis()
+    ax.set(**labels)
+    return fig
+
+
+@plot_function
 def plot_intervals(samples: Mapping[str, Any], form: str = "{:.1f}", **labels: Any) -> Figure:
     """Means with their 95% t intervals, over a small dot for each value. The axis need not start at zero.
 
@@ -149,14 +172,19 @@ def plot_panels(
 def plot_scales(values: Mapping[str, float], xlabel: str) -> Figure:
     """Sizes on one logarithmic axis, each with how many times larger or smaller it is than the first.
 
-    values: a positive number for each name.
+    values: a number for each name. The first must be positive. Another may be 0, which is written and not drawn.
     xlabel: what the numbers are.
     """
+    sizes = {name: float(value) for name, value in values.items()}
+    first = next(iter(sizes.values()), 0)
+    if first == 0 or not all(0 <= size < math.inf for size in sizes.values()):
+        raise ValueError(f"Sizes must be finite and not negative, and the first must be positive, but got {sizes}.")
     fig, ax = figure(height=1 + 0.4 * len(values))
     log_axis(ax.xaxis)
-    sizes = {name: float(value) for name, value in values.items()}
-    first = next(iter(sizes.values()))
     for row, (name, size) in enumerate(sizes.items()):
+        if size == 0:
+            ax.annotate("exactly 0", (first, row), (10, 0), textcoords="offset points", va="center")
+            continue
         ax.plot([first, size], [row, row], markevery=[1], markersize=10, **look(name))
         factor = max(first, size) / min(first, size)
         words = f"{three_digits(factor)} times {'smaller' if size < first else 'larger'}"
@@ -176,6 +204,8 @@ def as_image(x: Tensor) -> Any:
     if x.ndim != 3:
         grey = (1 - x).view(math.isqrt(len(x)), -1)
         x = grey.expand(3, -1, -1)
+    elif x.min() < 0 or x.max() > 1:  # standardised
+        x = (x - x.min()) / (x.max() - x.min()).clamp(min=1e-12)
     return x.permute(1, 2, 0).numpy()
 
 

@@ -1,5 +1,6 @@
 """Accuracy against λ, as in the paper's Figure 1, and the panels that the λ slider drives."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,7 +10,6 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ewc_nb.engine.estimators import name_of
 from ewc_nb.experiments.experiment import ExperimentOrLoop
 from ewc_nb.lessons.plots.style import (
     DARK,
@@ -68,6 +68,9 @@ def draw_curves(ax: Axes, means: pd.DataFrame, looks: Looks, quoted: bool = Fals
         band = GREY if row.estimator == NO_EWC else line
         if not band_only:
             ax.axhline(row.percent, color=line, linestyle=":" if quoted else "--", lw=1, label=label(row.estimator))
+            if row.estimator != NO_EWC:  # dashed lines are hard to tell apart in a legend
+                at_the_right: Any = {"xycoords": ax.get_yaxis_transform(), "ha": "right", "va": "bottom"}
+                ax.annotate(row.estimator, (1, row.percent), color=line, parse_math=False, **at_the_right)
         ax.axhspan(row.percent - row["sem"], row.percent + row["sem"], color=band, alpha=0.15, linewidth=0)
 
 
@@ -113,21 +116,34 @@ def titled(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
     }
 
 
+def sweep_axes(count: int) -> tuple[Figure, list[Axes]]:
+    """Axes with the same limits. More than three would be too narrow for one row, so they stand in pairs."""
+    columns = count if count <= 3 else 2
+    rows = math.ceil(count / columns)
+    fig, _ = figure(columns, rows, height=1.4 + 2.8 * rows, sharex=True, sharey=True)
+    for spare in fig.axes[count:]:
+        spare.remove()
+    for ax in fig.axes:
+        ax.tick_params(labelbottom=True)
+    return fig, fig.axes
+
+
 @plot_function
-def plot_sweeps(panels: Panels) -> Figure:
+def plot_sweeps(panels: Panels, paper: pd.DataFrame | None = None) -> Figure:
     """Mean accuracy against λ, with a curve for each estimator. Bands are one standard error over the seeds.
 
     panels: runs, as `sweep` and `load_results` return them. For several panels, a dict from each title to its runs,
         or to a table from `curves` or `paper_curves`.
+    paper: a table from `paper_curves`. Its curves of a panel's estimators are drawn there too, dotted.
     """
     panels = titled(panels) if isinstance(panels, pd.DataFrame) else panels
     if not panels:
         raise ValueError("There are no runs to plot.")
-    fig, axes = figure(len(panels), height=4.2, sharex=True, sharey=True, squeeze=False)
+    fig, axes = sweep_axes(len(panels))
     looks = distinct_looks(*(runs.estimator for runs in panels.values()))
     last_score = ""
     said = []
-    for ax, (title, runs) in zip(axes[0], panels.items(), strict=True):
+    for ax, (title, runs) in zip(axes, panels.items(), strict=True):
         if "percent" in runs:
             means = runs
             draw_curves(ax, means, looks)
@@ -138,7 +154,12 @@ def plot_sweeps(panels: Panels) -> Figure:
             draw_curves(ax, means, looks)
             draw_exceptions(ax, means, left_out, looks)
             score = score_of(kept)
-        if score != last_score:
+        if paper is not None:
+            quoted = paper[paper.estimator.map(without_size).isin(runs.estimator.map(without_size))]
+            draw_curves(ax, quoted, distinct_looks(quoted.estimator), quoted=True)
+            ax.plot([], [], ":o", color=DARK, markerfacecolor="white", label="read off the paper's figure")
+        log_axis(ax.xaxis, most=4 if len(panels) == 3 else 7)
+        if score != last_score or ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             ax.set_ylabel(f"mean {score} (%)")
         last_score = score
         ax.set_title(title, parse_math=False)
@@ -219,10 +240,11 @@ def sweep_view(
 ) -> SweepView:
     """What to show for these settings of the controls.
 
+    estimators: the names of those that are ticked.
     runs: the study's live runs or a file's, where the source is not the stored sweep.
     lambdas: more steps for the slider.
     """
-    names = list(map(name_of, estimators))
+    names = list(map(str, estimators))
     stored = stored_runs(study, normalize)
     names += [name for name in stored.estimator[stored.lam == 0].unique() if name != NO_EWC]  # level lines always show
     order = {name: place for place, name in enumerate([NO_EWC, *names])}  # live runs end in any order
