@@ -24,6 +24,7 @@ from ewc_nb.lessons.plots.fisher import (
     plot_parabolas,
     plot_probabilities,
 )
+from ewc_nb.lessons.plots.language import plot_passages, plot_trade_off
 from ewc_nb.lessons.plots.parameters import plot_agreement, plot_carriers, plot_scatter
 from ewc_nb.lessons.plots.sweep import plot_paired, plot_sweeps
 from ewc_nb.lessons.plots.training import (
@@ -40,6 +41,7 @@ from ewc_nb.lessons.widgets.explorer import explore, parameter_explorer
 from ewc_nb.lessons.widgets.question import Question
 from ewc_nb.lessons.widgets.sweep import SweepWidget
 from ewc_nb.lessons.widgets.wall import ForgettingWall
+from ewc_nb.results.language import stored_language
 from ewc_nb.results.loading import load_results, paper_curves, paper_table, stored_permuted_digits, stored_successors
 from ewc_nb.results.reporting import methods_paragraph, readable
 from ewc_nb.results.saving import save_results
