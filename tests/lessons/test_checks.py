@@ -53,6 +53,37 @@ def from_gradients(formula):
     return fisher
 
 
+EXACT = """
+def answer(model, loader):
+    model.eval()
+    fisher = {name: torch.zeros_like(weight) for name, weight in model.named_parameters()}
+    for x, _ in loader.dataset:
+        log_p = model(x[None])[0].log_softmax(0)
+        for y in range(len(log_p)):
+            model.zero_grad()
+            log_p[y].backward(retain_graph=True)
+            for name, weight in model.named_parameters():
+                fisher[name] += log_p[y].exp().item() * weight.grad**2
+    return {name: total / len(loader.dataset) for name, total in fisher.items()}
+"""
+PENALTY = """
+def answer(theta, old, fisher, lam):
+    total = 0
+    for name in theta:
+        change = theta[name] - old[name]
+        total = total + (fisher[name] * change * change).sum()
+    return lam / 2 * total
+"""
+
+
+def edited(source, old="", new=""):
+    """The function that a student gets by one slip in a right answer."""
+    assert old in source
+    variables = {"torch": torch}
+    exec(source.replace(old, new), variables)
+    return variables["answer"]
+
+
 def logistic(formula):
     return lambda w, x: formula(torch.sigmoid(torch.tensor(w * x)), x)
 
@@ -129,10 +160,13 @@ RIGHT = [
     ("identify", lambda: {"A": "Argmax", "b": "batched", "c": "sample", "d": "true label"}),
     ("spend budget", lambda budget, classes: Sample(budget)),
     ("exact", by_hand()),
+    ("exact", edited(EXACT)),
+    ("penalty", edited(PENALTY)),
     ("exact", Exact()),
     ("sample", like(labels="sampled")),
 ]
 WRONG = [
+    ("token factor", lambda b, T: b * T, "one token"),
     ("kfac factors", lambda a, d, p: (a.T @ a, a.T @ a), "Divide by N"),
     ("kfac factors", lambda a, d, p: (a @ a.T, d), "must be (4, 4)"),
     ("kfac factors", lambda a, d, p: (a.T @ a / len(a) / 3, d), "a third of the right one"),
@@ -165,7 +199,7 @@ WRONG = [
     ("exact", from_gradients(lambda p, g, y: (p * g).sum(1).square().mean(0)), "square is outside the sum"),
     ("exact", from_gradients(lambda p, g, y: g.sum(1).square().mean(0)), "squared outside the sum"),
     ("exact", from_gradients(lambda p, g, y: (p * p.log() * g).sum(1).square().mean(0)), "Σ p log p"),
-    ("exact", from_gradients(lambda p, g, y: (p * g**2)[-1, -1] / len(y)), "`=` where `+=` belongs"),
+    ("exact", from_gradients(lambda p, g, y: (p * g**2)[-1, -1] / len(y)), "only the last class of the last example"),
     ("exact", from_gradients(lambda p, g, y: 0 * g[0, 0]), "Every entry is 0. Check"),
     ("empirical", from_gradients(lambda p, g, y: g[-1, y[-1]] ** 2 / len(y)), "only the last example"),
     ("sample", scaled(like(labels="sampled"), 3), "3 times"),
@@ -214,8 +248,21 @@ WRONG = [
     ("exact", by_hand(count=len), "number of batches"),
     ("exact", by_hand(count=lambda loader: 28), "batches of 2, every entry is 1/7 of the right one"),
     ("exact", lambda model, loader: 3, "Your function returned int"),
-    ("sample", lambda model, loader: [p.detach() ** 2 for p in model.parameters()], "must average to"),
-    ("batched", lambda model, loader: like(b=len(loader.dataset))(model, loader), "all the data as one batch"),
+    ("sample", lambda model, loader: [p.detach().abs() for p in model.parameters()], "must average to"),
+    ("batched", like(b=32), "although its loader has several batches"),
+    ("exact", edited(EXACT, "weight.grad**2", "weight**2"), "the weights themselves"),
+    ("exact", edited(EXACT, "weight.grad**2", "weight.grad"), "negative values"),
+    ("exact", edited(EXACT, "log_p[y].backward", "log_p.backward"), "gradient of several numbers"),
+    ("exact", edited(EXACT, "    return", "        return"), "only the first example's classes. Every loop"),
+    ("exact", edited(EXACT, "    return", "            return"), "only the first class of the first example"),
+    ("exact", edited(EXACT, "    return", "                return"), "Only the parameter 0.weight"),
+    ("exact", edited(EXACT, "    for name, weight", "for name, weight"), "only the last class of each example. Each"),
+    ("signs", signed(reduce=lambda terms: terms), "`.sum()`"),
+    ("penalty", edited(PENALTY, ".sum()", ""), "use `.sum()`"),
+    ("penalty", edited(PENALTY, "    return", "        return"), "before the `return`"),
+    ("penalty", edited(PENALTY, "total +", "float(torch.as_tensor(total).detach()) +"), "its gradient with respect"),
+    ("penalty", edited(PENALTY, "change * change", "change * change.detach()"), "its gradient with respect"),
+    ("penalty", edited(PENALTY, "fisher[name] *", "fisher[name].mul_(2) / 2 *"), "changes its arguments"),
     ("logistic fisher", lambda w, x: torch.sigmoid(w * x) * torch.sigmoid(-w * x) * x * 2, "nothing is squared"),
     ("logistic fisher", lambda w, x: w + x, "For w = 0.7, x = 1.3, you"),
     ("trace ratio", lambda a, b: np.mean([a[k].sum() / b[k].sum() for k in a]), "tensors' ratios"),
@@ -286,6 +333,14 @@ def test_a_constant_factor_is_named(exercise, factor, words):
     feedback = check(exercise, scaled(SOLUTIONS[exercise], factor))
     assert feedback.state == "wrong"
     assert words in feedback.text
+
+
+@pytest.mark.parametrize("exercise", ["l2 anchor", "penalty", "kfac penalty"])
+def test_a_penalty_that_is_cut_off_from_the_weights_is_wrong(exercise):
+    def cut_off(*args):
+        return torch.tensor(SOLUTIONS[exercise](*args).item(), requires_grad=True)
+
+    assert "no gradient, so it cannot affect training" in check(exercise, cut_off).text
 
 
 def test_an_unknown_mistake_gets_numbers_and_no_guess():

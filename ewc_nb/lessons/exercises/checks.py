@@ -3,7 +3,7 @@
 import copy
 import math
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from html import escape
@@ -17,17 +17,20 @@ from torch import Tensor, tensor
 from ewc_nb.core import loops
 from ewc_nb.engine.estimators import Exact, Fisher, Sample, trace
 from ewc_nb.engine.isolation import differentiable, seeded
-from ewc_nb.lessons.exercises.fisher_checks import (
-    Case,
-    check_factors,
-    check_kfac_penalty,
-    check_signs,
-    flat,
-    make_case,
-    mark_estimator,
+from ewc_nb.lessons.exercises.fisher_checks import Case, check_signs, flat, make_case, mark_estimator
+from ewc_nb.lessons.exercises.kfac_checks import check_factors, check_kfac_penalty
+from ewc_nb.lessons.exercises.marking import (
+    Answer,
+    Mistake,
+    Unsolved,
+    as_number,
+    attempt,
+    mark,
+    mark_numbers,
+    mark_penalty,
 )
-from ewc_nb.lessons.exercises.marking import Answer, Mistake, Unsolved, as_number, attempt, mark, mark_numbers
 from ewc_nb.lessons.exercises.mysteries import KINDS
+from ewc_nb.lessons.exercises.token_checks import check_token_factor
 from ewc_nb.lessons.widgets.panel import unattended
 from ewc_nb.results.loading import load_results
 from ewc_nb.results.saving import save_results
@@ -45,9 +48,10 @@ def uneven(*shape: int, low: float = 0.1, high: float = 4.0) -> Tensor:
     return (low + (high - low) * torch.rand(shape)).round(decimals=2)
 
 
-def named(low: float = 0.1) -> dict[str, Tensor]:
-    """Two tensors by name, as a model's parameters are."""
-    return {"w": uneven(2, 2, low=low), "b": uneven(3, low=low)}
+def named(low: float = 0.1, names: Sequence[str] = ("w", "b")) -> dict[str, Tensor]:
+    """Tensors by name, as a model's parameters are."""
+    shapes = {"w": (2, 2), "b": (3,)}
+    return {name: uneven(*shapes[name], low=low) for name in names}
 
 
 def matrices() -> list[list[Tensor]]:
@@ -103,18 +107,17 @@ def quadratic(answer: Answer, weighted: bool) -> None:
         "You pull toward zero. Pull toward the old weights.": penalty(lambda t, o, f, lam: right(t, 0 * o, f, lam)),
         "You took a mean over the weights. The penalty is their sum.": penalty(lambda *args: right(*args).mean()),
         "You kept only the last tensor's term. Add them all up.": penalty(right, lambda terms: terms[-1]),
-        "You kept only the first tensor's term. Add them all up.": penalty(right, lambda terms: terms[0]),
+        "You kept only the first tensor's term. Add them all up before the `return`.": (
+            penalty(right, lambda terms: terms[0])
+        ),
     }
     cases = []
-    for lam in (7.0, 0.3, 130.0):
-        theta = {name: values.requires_grad_() for name, values in named(-3).items()}
-        cases.append([theta, named(-3), named(), lam] if weighted else [theta, named(-3), lam])
-    results = mark(answer, cases, penalty(right), mistakes)
-    if not all(getattr(result, "requires_grad", False) for result in results):
-        raise Mistake(
-            "The value is right, but it has no gradient, so it cannot affect training. "
-            "Compute it from `theta` with torch operations alone, without item() or detach()."
-        )
+    # The first case has a single tensor, so that a missing sum shows in the result, and is no clash of two shapes.
+    for lam, names in ((7.0, ["w"]), (0.3, ["w", "b"]), (130.0, ["w", "b"])):
+        theta = {name: values.requires_grad_() for name, values in named(-3, names).items()}
+        old = named(-3, names)
+        cases.append([theta, old, named(0.1, names), lam] if weighted else [theta, old, lam])
+    mark_penalty(answer, cases, penalty(right), mistakes)
 
 
 def logistic_fisher(answer: Answer) -> None:
@@ -171,7 +174,6 @@ def lambda_shift(answer: Answer) -> None:
 
 
 def trace_ratio(answer: Answer) -> None:
-
     mistakes: dict[str, Answer] = {
         "That is b over a. Divide the trace of a by the trace of b.": lambda a, b: trace(b) / trace(a),
         "You averaged the entries' ratios. Sum each Fisher first, then divide.": lambda a, b: (
@@ -331,6 +333,7 @@ CHECKS: dict[str, Callable[[Answer], None]] = {
     "exact weight": exact_weight,
     "kfac factors": check_factors,
     "kfac penalty": check_kfac_penalty,
+    "token factor": check_token_factor,
 }
 
 

@@ -1,4 +1,4 @@
-"""The checks of the exercises that write a Fisher: an estimator, marked against the plain loops, or K-FAC."""
+"""The checks of the exercises that write an estimator of the Fisher. They mark it against the plain loops."""
 
 import copy
 import math
@@ -27,7 +27,6 @@ from ewc_nb.lessons.exercises.marking import (
     attempt,
     constant_factor,
     known_mistake,
-    mark,
     same,
     shown,
 )
@@ -125,7 +124,9 @@ OTHER_FORMULAS: dict[str, Callable[[Case], Tensor]] = {
     "You used the most probable class, and an argmax is not a sample.": (lambda c: c.at(c.p.argmax(1), c.g**2).mean(0)),
     "You used only the true label, multiplied by its probability.": lambda c: c.at(c.y, c.terms).mean(0),
     "You squared each batch's sum, and not its mean.": lambda c: c.batches.sum(1).square().mean(0),
-    "You took all the data as one batch.": lambda c: c.at(c.y, c.g).mean(0) ** 2,
+    "You squared the mean gradient of all the test's examples, although its loader has several batches.": (
+        lambda c: c.at(c.y, c.g).mean(0) ** 2
+    ),
     "You used only the first example of each batch.": lambda c: c.batches[:, 0].square().mean(0),
     "You added up the classes without their probabilities.": lambda c: c.g.square().sum(1).mean(0),
     "You took a plain mean over the classes.": lambda c: c.g.square().mean(1).mean(0),
@@ -137,12 +138,18 @@ OTHER_FORMULAS: dict[str, Callable[[Case], Tensor]] = {
         lambda c: weighted(c.p * c.p.log(), c.g).sum(1).square().mean(0)
     ),
 }
-LAST_TERMS: dict[str, Callable[[Case], Tensor]] = {
-    "the last class of the last example": lambda c: c.terms[-1, -1] / len(c.x),
-    "the last class of each example": lambda c: c.terms[:, -1].mean(0),
-    "the last example's classes": lambda c: c.terms[-1].sum(0) / len(c.x),
-    "the last example": lambda c: c.batches[-1, -1] ** 2 / len(c.x),
-    "the last batch": lambda c: c.batches[-1].mean(0) ** 2 / len(c.batches),
+# What is left of the sum if a loop ends early, if a line is outside its loop, or if `=` overwrites the total.
+PARTS_OF_THE_SUM: dict[str, Callable[[Case], Tensor]] = {
+    "the first class of the first example": lambda c: c.terms[0, 0],
+    "the first class of each example": lambda c: c.terms[:, 0].sum(0),
+    "the first example's classes": lambda c: c.terms[0].sum(0),
+    "the first example": lambda c: c.at(c.y, c.g)[0] ** 2,
+    "the first batch": lambda c: c.at(c.y, c.g).split(c.b)[0].sum(0) ** 2,
+    "the last class of the last example": lambda c: c.terms[-1, -1],
+    "the last class of each example": lambda c: c.terms[:, -1].sum(0),
+    "the last example's classes": lambda c: c.terms[-1].sum(0),
+    "the last example": lambda c: c.at(c.y, c.g)[-1] ** 2,
+    "the last batch": lambda c: c.at(c.y, c.g).split(c.b)[-1].sum(0) ** 2,
 }
 DIVISORS: dict[str, Callable[[Case], int]] = {  # of the sum of the squares
     "You added the squares up without dividing.": lambda c: 1,
@@ -189,6 +196,28 @@ def worst_entry(results: Sequence[Tensor], expected: Sequence[Tensor], cases: Se
     )
 
 
+def is_multiple_of(formula: Callable[[Case], Tensor], results: Sequence[Tensor], cases: Sequence[Case]) -> bool:
+    """Whether each result is the formula's, times any factor. So it does not matter what the answer divides by."""
+    return all(constant_factor([got], [formula(case)]) for got, case in zip(results, cases, strict=True))
+
+
+def wrong_terms(results: Sequence[Tensor], cases: Sequence[Case]) -> str:
+    """A sentence on which terms the results hold, if they are known not to be the right ones. Otherwise ""."""
+    if is_multiple_of(lambda case: flat(dict(case.model.named_parameters())).detach() ** 2, results, cases):
+        return "You squared the weights themselves. Square their gradients, which `backward()` puts in `weight.grad`."
+    for what, part in PARTS_OF_THE_SUM.items():
+        if is_multiple_of(part, results, cases):
+            if "first" in what:
+                return f"Your result holds only {what}. Every loop must run to its end before the `return`."
+            return f"Your result holds only {what}. Each term must be added to the total inside the loop that makes it."
+    parameters = dict(cases[-1].model.named_parameters())
+    entries = results[-1].split([weight.numel() for weight in parameters.values()])
+    filled = [name for name, values in zip(parameters, entries, strict=True) if values.any()]
+    if len(filled) == 1:
+        return f"Only the parameter {filled[0]} has entries other than 0. Every parameter needs all of its terms."
+    return ""
+
+
 def diagnose(
     results: Sequence[Tensor], expected: Sequence[Tensor], cases: Sequence[Case], mistakes: Mapping[str, Answer]
 ) -> str:
@@ -201,14 +230,13 @@ def diagnose(
             "Every entry is 0, except for rounding. That happens if the square is outside the sum over the classes, "
             "since Σ p(y|x) g(x, y) = 0. Square each class's gradient before you add."
         )
-    return f"{factor} {known_mistake(results, [[case] for case in cases], mistakes)}".strip()
+    mistake = known_mistake(results, [[case] for case in cases], mistakes) or wrong_terms(results, cases)
+    return f"{factor} {mistake}".strip()
 
 
 def mistakes_for(kind: str) -> dict[str, Answer]:
     """For each message, the function of a Case that makes that mistake in place of the estimator `kind`."""
     mistakes: dict[str, Answer] = {f"{did} {DEFINITIONS[kind]}": wrong for did, wrong in OTHER_FORMULAS.items()}
-    for what, wrong in LAST_TERMS.items():
-        mistakes[f"Your result holds only {what}. Add up all the terms: is there an `=` where `+=` belongs?"] = wrong
     if kind == "sample":
         return mistakes
 
@@ -223,7 +251,7 @@ def mistakes_for(kind: str) -> dict[str, Answer]:
 
 
 def mark_estimator(answer: Answer, kind: str) -> None:
-    """Raise a Mistake unless answer(model, loader) is the estimator `kind`, a key of WANTED."""
+    """Raise a Mistake unless answer(model, loader) is the estimator `kind`, a key of DEFINITIONS."""
     if isinstance(answer, Estimator):
         answer = partial(fisher_diagonal, estimator=answer)
     cases = [make_case([1, 3], 4, 2, 1), make_case([3, 5, 4], 15, 5, 2), make_case([4, 3, 2], 12, 3, 3)]
@@ -265,7 +293,7 @@ def check_fixed(answer: Answer, kind: str, cases: Sequence[Case], results: Seque
 
 def check_sample(answer: Answer, cases: Sequence[Case], results: Sequence[Tensor]) -> None:
     """Mark SAMPLE. No single result is right, so `audit` looks at the draws of many examples."""
-    finding = known_mistake(results, [[case] for case in cases], mistakes_for("sample"))
+    finding = known_mistake(results, [[case] for case in cases], mistakes_for("sample")) or wrong_terms(results, cases)
     if finding:
         raise Mistake(finding)
     report = audit(answer)
@@ -346,76 +374,3 @@ def check_signs(answer: Answer) -> None:
     if all_same([result_and_signs(answer, case, clear_before_each_backward)[0] for case in cases], expected):
         raise Mistake(PILE_UP)
     raise Mistake(diagnose(results, expected, cases, signs_mistakes(signs)) or worst_entry(results, expected, cases))
-
-
-# K-FAC. These answers are written as sums over indices, unlike the lesson's.
-
-
-FACTOR_MISTAKES: dict[str, dict[str, Answer]] = {
-    "A": {
-        "You took the mean of a first. Take the mean of the products.": lambda a, d, p: a.mean(0).outer(a.mean(0)),
-        "You added the examples up. Divide by N.": lambda a, d, p: a.T @ a,
-    },
-    "D": {
-        "Multiply each class's term by its probability.": lambda a, d, p: mean_product(d, torch.ones_like(p)),
-        "You gave all the classes the same weighting. Use p.": lambda a, d, p: mean_product(d, 0 * p + 1 / p.shape[1]),
-        "You multiplied both copies of d by p. It belongs in the product once.": lambda a, d, p: mean_product(d, p**2),
-        "You added the examples up. Divide by N.": lambda a, d, p: mean_product(d, p) * len(p),
-        "You also divided by C. Divide by N alone.": lambda a, d, p: mean_product(d, p) / p.shape[1],
-        "You kept only the last class's term. Add them all up.": lambda a, d, p: mean_product(d[:, -1:], p[:, -1:]),
-    },
-}
-
-
-def mean_product(vectors: Tensor, weighting: Tensor) -> Tensor:
-    """The mean over N examples of Σ weighting · v vᵀ, for vectors of shape (N, C, length) and a weighting (N, C)."""
-    return torch.einsum("nc,nci,ncj->ij", weighting, vectors, vectors) / len(vectors)
-
-
-def check_factors(answer: Answer) -> None:
-    cases = []
-    for count, classes, inputs, outputs in ((7, 3, 4, 2), (6, 4, 3, 5)):
-        p = torch.randn(count, classes).softmax(1)
-        cases.append((torch.randn(count, inputs), torch.randn(count, classes, outputs), p))
-    results = [attempt(answer, *(tensor.clone() for tensor in case)) for case in cases]
-    for result in results:
-        if not isinstance(result, tuple | list) or [isinstance(part, Tensor) for part in result] != [True, True]:
-            raise Mistake(f"You return a {type(result).__name__}, but the answer is a pair of tensors, (A, D).")
-
-    right = {
-        "A": [mean_product(a[:, None], torch.ones(len(a), 1)) for a, _, _ in cases],
-        "D": [mean_product(d, p) for _, d, p in cases],
-    }
-    for place, (name, expected) in enumerate(right.items()):
-        found = [result[place] for result in results]
-        for (a, d, _), got, wanted in zip(cases, found, expected, strict=True):
-            if got.shape != wanted.shape:
-                raise Mistake(
-                    f"For a of shape {tuple(a.shape)} and d of shape {tuple(d.shape)}, your {name} has the shape "
-                    f"{tuple(got.shape)}, but it must be {tuple(wanted.shape)}."
-                )
-        if not all_same(found, expected):
-            factor = constant_factor(found, expected)
-            verdict = "is not right yet" if factor is None else f"is always {as_multiple(factor)} the right one"
-            raise Mistake(f"Your {name} {verdict}. {known_mistake(found, cases, FACTOR_MISTAKES[name])}".strip())
-
-
-def check_kfac_penalty(answer: Answer) -> None:
-    def right(change: Tensor, A: Tensor, D: Tensor) -> Tensor:
-        return torch.einsum("oi,oq,ij,qj->", change, D, A, change) / 2
-
-    def symmetric(size: int) -> Tensor:
-        root = torch.randn(size, size).round(decimals=1)
-        return root @ root.T
-
-    mistakes: dict[str, Answer] = {
-        "Check the ½.": lambda change, A, D: 2 * right(change, A, D),
-        "You took the mean of the entries. Take their sum.": lambda change, A, D: right(change, A, D) / change.numel(),
-        "Multiply D Δ A by Δ, entry by entry, before you sum.": lambda change, A, D: (D @ change @ A).sum() / 2,
-    }
-    cases = []
-    for outputs, inputs in ((2, 3), (4, 2), (3, 5)):
-        change = torch.randn(outputs, inputs).round(decimals=1).requires_grad_()
-        cases.append((change, symmetric(inputs), symmetric(outputs)))
-    if not all(getattr(result, "requires_grad", False) for result in mark(answer, cases, right, mistakes)):
-        raise Mistake("The value is right, but it has no gradient, so it cannot affect training. Avoid item().")

@@ -14,7 +14,10 @@ import torch
 from torch import Tensor
 
 Answer = Callable[..., Any]
-CARET = re.compile(r"bitwise_xor|for \^")  # how torch, NumPy and Python refuse x^2
+PLAINER_ERRORS = {  # for a pattern in an error of torch, NumPy or Python, what it means here
+    r"bitwise_xor|for \^": "In Python, `^` is not a power. For a square, use `**`, as in `x**2`.",
+    "only for scalar outputs": "You take the gradient of several numbers. Choose one, or add them up with `.sum()`.",
+}
 MULTIPLES = {-1: "the negative of", 1 / 4: "a quarter of", 1 / 3: "a third of", 1 / 2: "half of", 2: "twice"}
 
 
@@ -57,8 +60,9 @@ def attempt(answer: Answer, *args: Any, given: str = "") -> Any:
         name = function_with_stub(error, answer)
         if name is not None:
             raise Unsolved(name) from None
-        if CARET.search(str(error)):
-            raise Mistake("In Python, `^` is not a power. For a square, use `**`, as in `x**2`.") from error
+        for pattern, meaning in PLAINER_ERRORS.items():
+            if re.search(pattern, str(error)):
+                raise Mistake(meaning) from error
         raised = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
         raise Mistake(f"Your function raised {raised}" + (f" (given {given})" if given else "")) from error
     if result is None:
@@ -70,7 +74,10 @@ def as_number(result: Any) -> float:
     """A number, or an array of one element, as a float. Anything else is a Mistake."""
     if isinstance(result, Tensor | np.ndarray):
         if np.prod(result.shape) != 1:
-            raise Mistake(f"You return an array of shape {tuple(result.shape)}, but the answer is one number.")
+            raise Mistake(
+                f"You return an array of shape {tuple(result.shape)}, but the answer is one number. "
+                "Where the formula adds up entries, use `.sum()`."
+            )
         result = result.item()
     if not isinstance(result, Real):
         raise Mistake(f"You return a {type(result).__name__}, but the answer is one number.")
@@ -171,13 +178,48 @@ def described(case: Sequence[Any], right: Answer) -> str:
 
 def mark(
     answer: Answer, cases: Sequence[Sequence[Any]], right: Answer, mistakes: Mapping[str, Answer], if_zero: str = ""
-) -> list[Any]:
-    """Mark an answer that returns a number, and return its result for each case. A wrong one raises a Mistake.
+) -> None:
+    """Mark an answer that returns a number. A wrong one raises a Mistake.
 
     right: the solution, which takes a case's values as the answer does.
     mistakes: for each message, a function that makes that mistake.
     if_zero: a hint for a result that is always 0. Many mistakes give 0, so it must not assert any one of them.
     """
-    results = [call_with_numbers(answer, case, described(case, right)) for case in cases]
-    mark_numbers([as_number(result) for result in results], cases, right, mistakes, if_zero)
-    return results
+    numbers = [as_number(call_with_numbers(answer, case, described(case, right))) for case in cases]
+    mark_numbers(numbers, cases, right, mistakes, if_zero)
+
+
+def tensors_in(arguments: Sequence[Any]) -> list[Tensor]:
+    """The tensors among these arguments, and those in their dicts."""
+    values = [part for value in arguments for part in (value.values() if isinstance(value, Mapping) else [value])]
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def gradient_of(penalty: Answer, case: Sequence[Any]) -> Tensor:
+    """The gradient that training would get from this penalty for its first argument, as one vector."""
+    arguments = copy.deepcopy(case)
+    weights = tensors_in(arguments[:1])
+    value = attempt(penalty, *arguments)
+    if not all(map(torch.equal, tensors_in(arguments), tensors_in(case))):
+        raise Mistake("The value is right, but your function changes its arguments, so its next call would be wrong.")
+    if isinstance(value, Tensor) and value.requires_grad:
+        try:
+            value.backward()
+        except RuntimeError as error:
+            raise Mistake(f"The value is right, but `backward()` fails on it: {error}") from error
+    return torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
+
+
+def mark_penalty(answer: Answer, cases: Sequence[Sequence[Any]], right: Answer, mistakes: Mapping[str, Answer]) -> None:
+    """As `mark`, and then compare the gradient for the first argument, which is all that training takes from it."""
+    mark(answer, cases, right, mistakes)
+    first = next(iter(inspect.signature(right).parameters))
+    advice = f"Compute it from `{first}` with torch operations alone, without item(), detach() or torch.tensor(...)."
+    for case in cases:
+        gradient = gradient_of(answer, case)
+        if not gradient.any():
+            raise Mistake(
+                f"The value is right, but it gives `{first}` no gradient, so it cannot affect training. {advice}"
+            )
+        if not same(gradient, gradient_of(right, case)):
+            raise Mistake(f"The value is right, but its gradient with respect to `{first}` is not. {advice}")
