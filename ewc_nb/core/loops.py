@@ -1,6 +1,7 @@
 """The estimators of the Fisher's diagonal, as plain loops over the examples.
 
-They are slow, and written to be read. `fisher_diagonal` is tested against them. Their arguments are:
+They are slow, and written to be read. `fisher_diagonal` squares with `add_squared_gradient` where it has no faster
+way, and on the first examples of every call, to test its faster ways. The estimators' arguments are:
 
     model    a classifier that returns logits of shape (examples, outputs). Call model.eval() first.
     x        the inputs of N examples, of shape (N, ...)
@@ -20,27 +21,33 @@ Fisher = dict[str, Tensor]
 Classes = Sequence[int] | None
 
 
+def widened(t: Tensor) -> Tensor:
+    """In float32 or wider, since squares underflow and overflow in half precision."""
+    return t.to(torch.promote_types(t.dtype, torch.float32))
+
+
 def log_p(model: nn.Module, x: Tensor, classes: Classes) -> dict[int, Tensor]:
     """For one example x, a dict from each class y to the number log p(y|x)."""
     logits = model(x[None])[0]  # x[None] is a batch of one, so this has the shape (outputs,)
     if classes is None:
         classes = range(len(logits))
-    log_probabilities = logits[list(classes)].log_softmax(0)  # (C,), one for each of the C classes
-    return dict(zip(classes, log_probabilities, strict=True))
+    logits = widened(logits[list(classes)])  # (C,), one for each of the C classes
+    logits = logits - logits.max()  # p stays the same, but a tiny 1 − p no longer rounds to 0 in the gradient
+    return dict(zip(classes, logits.log_softmax(0), strict=True))
 
 
 def zeros(model: nn.Module) -> Fisher:
     """A zero for every trainable weight: the total before anything is added to it."""
-    return {name: torch.zeros_like(theta) for name, theta in model.named_parameters() if theta.requires_grad}
+    return {name: widened(torch.zeros_like(theta)) for name, theta in model.named_parameters() if theta.requires_grad}
 
 
 def add_squared_gradient(total: Fisher, model: nn.Module, value: Tensor, factor: float = 1.0) -> None:
     """Add factor · (the gradient of the number `value`)² to the total. This is one backward pass."""
-    parameters = [theta for name, theta in model.named_parameters() if name in total]
+    parameters = {name: theta for name, theta in model.named_parameters() if name in total}
     # retain_graph allows another pass for the next class. materialize_grads gives an unused weight the gradient 0.
-    gradients = torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
-    for name, g in zip(total, gradients, strict=True):
-        total[name] += factor * g.to_dense() ** 2  # an embedding's gradient may be sparse
+    gradients = torch.autograd.grad(value, list(parameters.values()), retain_graph=True, materialize_grads=True)
+    for name, g in zip(parameters, gradients, strict=True):
+        total[name] += factor * widened(g.to_dense()) ** 2  # an embedding's gradient may be sparse
 
 
 def divide(total: Fisher, count: int) -> Fisher:

@@ -1,4 +1,4 @@
-"""The estimators of F, the diagonal of the Fisher Information. `loops.py` has each as a plain loop: read that first.
+"""The estimators of F, the diagonal of the Fisher Information. Read `core/loops.py` first, for their plain loops.
 
 Notation: x is an input, y a class, and p(y|x) the model's probability for that class. g(x, y) is the gradient of
 log p(y|x) with respect to the weights, and it is squared entry by entry. There are N examples and C classes.
@@ -284,7 +284,7 @@ def from_name(text: str) -> Estimator | None:
 
 
 def check_estimator(estimator: object) -> None:
-    """Raise unless `recipe` is an estimator or a function."""
+    """Raise unless this is an estimator or a function."""
     if isinstance(estimator, type) and issubclass(estimator, Estimator):
         raise TypeError(f"Pass {estimator.__name__}(), with the brackets, as the estimator.")
     if not isinstance(estimator, Estimator) and not callable(estimator):

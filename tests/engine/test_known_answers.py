@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ewc_nb import Batched, Empirical, Exact, Sample, fisher_diagonal
+from ewc_nb.core import loops
 from helpers import Net, zero_model
 
 U = torch.tensor([[1.0, 2.0], [3.0, 0.0]])
@@ -111,6 +112,19 @@ def test_a_confident_model_keeps_its_small_values(margin, exact, empirical):
     data = torch.ones(1, 1), torch.tensor([0])
     for estimator, expected in ((Exact(), exact), (Empirical(), empirical), (Batched(1), empirical)):
         assert bias(data, estimator, [float(margin), 0]) == approx([expected] * 2, rel=2e-3, abs=0)
+    model = zero_model(1, [float(margin), 0])
+    assert loops.exact(model, data[0])["bias"].tolist() == approx([exact] * 2, rel=2e-3, abs=0)
+    assert loops.empirical(model, *data)["bias"].tolist() == approx([empirical] * 2, rel=2e-3, abs=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_slowest_path_keeps_them_too(dtype):
+    """torch.func refuses the branch, and no rule covers the bias, so it goes through `core.loops`."""
+    model = Net(lambda m, x: x * m.bias if x.sum() > 0 else -m.bias, bias=nn.Parameter(torch.tensor([20.0, 0])))
+    data = torch.ones(2, 1, dtype=dtype), torch.tensor([0, 0])
+    for estimator, expected in ((Exact(), 2.06e-9), (Empirical(), 4.25e-18)):
+        found = fisher_diagonal(model.to(dtype), data, estimator)["bias"]
+        assert found.tolist() == approx([expected] * 2, rel=2e-3, abs=0)
 
 
 def test_an_underflow_to_zero_is_announced():

@@ -59,7 +59,7 @@ def check_each_in_a_fork():
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this torch has one interface only")
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 def test_the_fisher_is_in_full_float32_and_every_setting_stays_readable_and_comes_back():
-    path = os.pathsep.join(map(str, [ROOT, ROOT / "tests", ROOT / "tests/fisher"]))
+    path = os.pathsep.join(map(str, [ROOT, ROOT / "tests", ROOT / "tests/engine"]))
     code = "import test_precision; test_precision.check_each_in_a_fork()"
     run(sys.executable, "-c", code, env=os.environ | {"PYTHONPATH": path})
 

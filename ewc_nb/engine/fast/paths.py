@@ -3,22 +3,34 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from ewc_nb.core import loops
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.directions import Direction, rescaled
 from ewc_nb.engine.estimators import Fisher
-from ewc_nb.engine.fast.tracing import Call, Pass
+from ewc_nb.engine.fast.tracing import Call, RecordedPass
 from ewc_nb.engine.inputs import count_rows, has_columns, map_tensors, take, tensors_in
 from ewc_nb.engine.rounding import at_least_float32, tolerance
 
 # The directions of some rows of a chunk, made when needed: 1,000 classes have too many to keep.
 Directions = Callable[[slice], Iterable[Direction]]
 Layout = Callable[[Tensor], Tensor]  # puts the examples on the first axis
+
+
+@dataclass(frozen=True)
+class Route:
+    """Vectors to send back from one place in the graph to the calls of `forward`."""
+
+    forward: RecordedPass
+    start: GradientEdge
+    groups: Iterable[tuple[list[Tensor], Tensor]]  # the vectors that go at once, and what they were divided by
 
 
 def budget(device: torch.device) -> int:
@@ -35,22 +47,22 @@ def keep_freed_memory() -> None:
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
-def gradients(logits: Tensor, inputs: Sequence[Any], u: Tensor) -> Sequence[Tensor | None]:
-    """Jᵀu for each of the inputs, or None where the logits do not depend on it. The graph is kept."""
-    return torch.autograd.grad(logits, inputs, u.to(logits.dtype), retain_graph=True, allow_unused=True)
+def gradients(output: Any, inputs: Sequence[Any], u: Tensor) -> Sequence[Tensor | None]:
+    """Jᵀu for each of the inputs, or None where the output does not depend on it. The graph is kept."""
+    return torch.autograd.grad([output], inputs, [u], retain_graph=True, allow_unused=True)
 
 
-def send_back(forward: Pass, vectors: Sequence[Tensor]) -> list[Any]:
+def send_back(route: Route, vectors: Sequence[Tensor]) -> list[Any]:
     """For each call, δ at its output as a list over the directions.
 
     Where an example has one vector of δ, a rule sees only Σ δ², and the root of that stands for all the directions.
     """
-    outputs = [call.output for call in forward.calls]
-    examples = len(forward.logits)
+    outputs = [call.output for call in route.forward.calls]
+    examples = len(route.forward.logits)
     deltas: list[Any] = [[] for _ in outputs]
     squares: dict[int, Tensor] = {}
     for vector in vectors:
-        for i, delta in enumerate(gradients(forward.logits, outputs, vector)):
+        for i, delta in enumerate(gradients(route.start, outputs, vector)):
             if delta is None:
                 continue
             delta = delta.to(at_least_float32(delta.dtype))
@@ -61,7 +73,7 @@ def send_back(forward: Pass, vectors: Sequence[Tensor]) -> list[Any]:
     return [[squares[i].sqrt_()] if i in squares else found for i, found in enumerate(deltas)]
 
 
-def in_groups(directions: Iterable[Direction], size: int) -> Iterator[list[Direction]]:
+def in_groups(directions: Iterable[Any], size: int) -> Iterator[list[Any]]:
     """`size` directions at a time, each made only when its group is asked for."""
     remaining = iter(directions)
     return iter(lambda: list(islice(remaining, size)), [])
@@ -73,11 +85,18 @@ def stack_directions(tensors: Sequence[Tensor]) -> Tensor:
     return joined.unflatten(0, (len(tensors), -1))
 
 
-def by_rules(total: Fisher, forward: Pass, directions: Directions, directions_at_once: int) -> list[str]:
+def route_from_logits(forward: RecordedPass, directions: Directions, directions_at_once: int) -> Route:
+    """The way that suits any model and estimator."""
+    groups = in_groups(directions(slice(None)), directions_at_once)
+    return Route(forward, get_gradient_edge(forward.logits), map(rescaled, groups))
+
+
+def by_rules(total: Fisher, route: Route, tick: Callable[[], object] = lambda: None) -> list[str]:
     """One backward pass a direction, which stops at the layers' outputs. The rules take several at once.
 
     Returns the parameters that it had to leave out, since their layer's rows are not the examples.
     """
+    forward = route.forward
     layouts = [candidates(call, len(forward.logits)) for call in forward.calls]
     sure = forward.keeps_rows or len(forward.logits) == 1  # of which rows belong to which example
     if not sure and any(layouts) and forward.logits.shape[1] > 2:
@@ -86,11 +105,11 @@ def by_rules(total: Fisher, forward: Pass, directions: Directions, directions_at
         deltas = list(gradients(forward.logits, [call.output for call in forward.calls], vector))
         layouts = confirmed_layouts(forward, layouts, vector, deltas)
         sure = True
-    for group in in_groups(directions(slice(None)), directions_at_once):
+    for vectors, largest in route.groups:
         if not any(layouts):
             break
-        vectors, largest = rescaled(group)
-        deltas = send_back(forward, vectors)
+        tick()
+        deltas = send_back(route, vectors)
         if not sure:  # two classes have one direction, which serves for the trial too
             layouts = confirmed_layouts(forward, layouts, vectors[0], [found[0] if found else None for found in deltas])
         with torch.no_grad():
@@ -105,7 +124,7 @@ def by_rules(total: Fisher, forward: Pass, directions: Directions, directions_at
 
 
 def confirmed_layouts(
-    forward: Pass, layouts: list[list[Layout]], vector: Tensor, deltas: Sequence[Any]
+    forward: RecordedPass, layouts: list[list[Layout]], vector: Tensor, deltas: Sequence[Any]
 ) -> list[list[Layout]]:
     """Of each call's layouts, the first that autograd bears out. `deltas` are what `vector` gives at the outputs."""
     factors = random_factors(vector)
@@ -175,17 +194,14 @@ def by_func(
 def by_loop(
     total: Fisher, classifier: Classifier, names: Sequence[str], x: Any, directions: Directions, chunk_logits: Tensor
 ) -> None:
-    """Plain autograd on one example at a time: right for any model. It checks each against `chunk_logits`."""
-    theta = [classifier.parameters[name] for name in names]
+    """The loop of `core.loops`, one example at a time: right for any model. It checks each against `chunk_logits`."""
+    wanted = {name: total[name] for name in names}
     for i in range(count_rows(x)):
         logits = classifier.logits(take(x, slice(i, i + 1)))
         if (logits.detach() - chunk_logits[i]).abs().max() > tolerance(logits.dtype) * chunk_logits[i].abs().max():
             classifier.check_independent(x, chunk_logits, [i])
         for u, s in directions(slice(i, i + 1)):
-            for name, g in zip(names, gradients(logits, theta, u), strict=True):
-                if g is not None:
-                    g = g.to_dense().to(total[name]) * s[0].to(total[name])
-                    total[name].addcmul_(g, g)
+            loops.add_squared_gradient(wanted, classifier.model, (u * logits).sum(), factor=s.item() ** 2)
 
 
 # Layouts. A rule must know which rows of a layer's input and output belong to which example, and shapes cannot tell:

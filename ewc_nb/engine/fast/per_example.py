@@ -11,10 +11,12 @@ from torch import Tensor
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.directions import Direction
 from ewc_nb.engine.estimators import (
+    Exact,
     Fisher,
     PerExample,
 )
-from ewc_nb.engine.fast.paths import by_func, by_loop, by_rules
+from ewc_nb.engine.fast.heads import find_head, routes_from
+from ewc_nb.engine.fast.paths import by_func, by_loop, by_rules, route_from_logits
 from ewc_nb.engine.fast.planning import MIXED_ROWS, Plan
 from ewc_nb.engine.fast.tracing import record
 from ewc_nb.engine.inputs import Chunk, count_rows, take
@@ -22,7 +24,8 @@ from ewc_nb.engine.rounding import at_least_float32
 
 Progress = Callable[[float], object]  # told how many more examples are done
 
-FEW_DIRECTIONS = 16  # up to so many take next to no memory in a flat model
+SHARING_DIRECTIONS = 4  # more would make a piece so small that each backward pass is mostly overhead
+FACTOR_NUMBERS = 2**25  # of a piece's directions at the head, which may all be made at once
 
 
 def split_chunk(chunk: Chunk, size: int) -> Iterator[Chunk]:
@@ -42,13 +45,13 @@ def add_chunk(
 ) -> tuple[float, str]:
     """`add_examples` for a chunk of any size, in pieces that fit the memory."""
     # Several directions share the work on a layer's input, and so they share the memory too.
-    passes = estimator.passes(plan.classes)
-    free = passes if plan.flat and passes <= FEW_DIRECTIONS else 1
-    piece_size = max(free * examples_that_fit // passes, min(examples_that_fit, 32))
+    passes = min(estimator.passes(plan.classes), plan.most_directions or plan.classes)
+    piece_size = max(examples_that_fit // min(passes, SHARING_DIRECTIONS), min(examples_that_fit, 32))
+    piece_size = max(1, min(piece_size, FACTOR_NUMBERS // min(passes, plan.most_directions or 1) ** 2))
     slow_seconds = 0.0
     why = ""
     for piece in split_chunk(chunk, piece_size):
-        at_once = max(free, 2 * examples_that_fit // count_rows(piece))
+        at_once = 4 * examples_that_fit // count_rows(piece)
         seconds, why = add_examples(total, classifier, piece, estimator, generator, plan, at_once, progress)
         slow_seconds += seconds
     return slow_seconds, why
@@ -85,11 +88,16 @@ def add_examples(
             yield direction
             progress(0)  # with many classes a chunk is slow: keep the clock moving
 
-    failed = by_rules(total, forward, directions, directions_at_once)
+    head = find_head(forward) if isinstance(estimator, Exact) else None
+    if head:
+        routes = list(routes_from(head, forward, p, directions_at_once))
+    else:
+        routes = [route_from_logits(forward, directions, directions_at_once)]
+    failed = [name for route in routes for name in by_rules(total, route, partial(progress, 0))]
     slow = {name: plan.reasons.get(name, why) for name, why in forward.uncovered.items()}
     slow |= dict.fromkeys(failed, MIXED_ROWS)
     logits = forward.logits.detach()
-    del forward  # free the graph
+    del forward, head, routes  # free the graph
 
     began = time.monotonic()
     sums = {}

@@ -10,20 +10,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.directions import Direction
 from ewc_nb.engine.estimators import Fisher
-from ewc_nb.engine.fast.paths import Directions, by_func, by_loop, by_rules, random_direction
-from ewc_nb.engine.fast.tracing import Pass, record
+from ewc_nb.engine.fast.heads import find_head
+from ewc_nb.engine.fast.paths import Directions, by_func, by_loop, by_rules, random_direction, route_from_logits
+from ewc_nb.engine.fast.tracing import RecordedPass, record
 from ewc_nb.engine.inputs import count_rows, take
 from ewc_nb.engine.rounding import tolerance
 
-TRIAL_EXAMPLES = 3  # examples
+TRIAL_EXAMPLES = 3
 MIXED_ROWS = "its layer's rows are not the examples"
 NOT_BORNE_OUT = "its layer rule was not borne out on the first examples"
-LOGIT_COPIES = 6  # of logits at many positions, on their way to a gradient. They can outweigh the model's activations.
-LEAST_BYTES = 2**14  # for an example: a small model gains nothing from chunks of many thousands
+LOGIT_COPIES = 6  # on their way to a gradient. With many classes or positions they outweigh the activations.
+LEAST_BYTES = 2**13  # for an example: a small model gains nothing from chunks of many thousands
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,28 @@ class Plan:
     classes: int
     reasons: dict[str, str] = field(default_factory=dict)  # why a parameter is not among the rules
     trusted: bool = False  # for our own networks, whose examples are known to be independent
-    flat: bool = False  # every layer gets one vector an example, so δ² is summed over directions as they come
+    most_directions: int | None = None  # that EXACT takes, where the model has a head: see `heads`
     channels_last: bool = False  # for the inputs of convolutions: see `record`
 
 
+class LargestFrozen(TorchFunctionMode):
+    """Finds the size of the largest activation that needs no gradient, as in a frozen backbone."""
+
+    def __init__(self, examples: int) -> None:
+        super().__init__()
+        self.examples = examples
+        self.bytes = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        t = func(*args, **(kwargs or {}))
+        is_dense = isinstance(t, Tensor) and t.layout is torch.strided and not t.is_nested
+        if is_dense and not t.requires_grad and t.shape[:1] == (self.examples,):
+            self.bytes = max(self.bytes, t.nbytes)
+        return t
+
+
 def measure(classifier: Classifier, x: Any) -> tuple[Tensor, int]:
-    """The logits of x, and the bytes that autograd keeps for one example."""
+    """The logits of x, and the bytes that one example needs: what autograd keeps, or a frozen layer's two ends."""
     weights = {p.untyped_storage().data_ptr() for p in classifier.model.parameters()}
     kept: dict[int, int] = {}
 
@@ -50,11 +68,10 @@ def measure(classifier: Classifier, x: Any) -> tuple[Tensor, int]:
             kept[t.untyped_storage().data_ptr()] = t.nbytes
         return t.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-        logits = classifier.logits(x).detach()
-    total = sum(kept.values())
-    if logits.ndim > 2:
-        total += LOGIT_COPIES * logits.nbytes
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), LargestFrozen(count_rows(x)) as frozen:
+        logits = classifier.logits(x)
+    logits = logits.detach()
+    total = max(sum(kept.values()), 2 * frozen.bytes) + LOGIT_COPIES * logits.nbytes
     return logits, max(1, total // len(logits))
 
 
@@ -72,11 +89,11 @@ def agreeing(fast: Fisher, loop: Fisher, dtype: torch.dtype) -> frozenset[str]:
 
 def try_rules(
     classifier: Classifier, x: Any, directions: Directions, loop: Fisher, channels_last: bool
-) -> tuple[Pass, frozenset[str], dict[str, str]]:
+) -> tuple[RecordedPass, frozenset[str], dict[str, str]]:
     """The recorded pass, the parameters whose rule agrees with the loop, and the reason for each of the others."""
     fast = classifier.zeros()
     forward = record(classifier, x, list(loop), channels_last)
-    failed = by_rules(fast, forward, directions, 1)
+    failed = by_rules(fast, route_from_logits(forward, directions, 1))
     covered = [name for call in forward.calls for name in call.names.values() if name not in failed]
     rules = agreeing({name: fast[name] for name in covered}, loop, forward.logits.dtype)
     reasons = {name: NOT_BORNE_OUT for name in covered if name not in rules}
@@ -85,7 +102,7 @@ def try_rules(
 
 def choose_format(
     classifier: Classifier, x: Any, directions: Directions, loop: Fisher, logits: Tensor
-) -> tuple[Pass, frozenset[str], dict[str, str]]:
+) -> tuple[RecordedPass, frozenset[str], dict[str, str]]:
     """As `try_rules`, with the channels last if that is on a CPU and changes neither the logits nor a gradient."""
     if classifier.device.type == "cpu":
         with suppress(RuntimeError):  # a backward pass of the user's own may need the usual memory format
@@ -120,8 +137,10 @@ def make_plan(classifier: Classifier, x: Any, per_example: bool = True) -> Plan:
         with suppress(Exception):  # torch.func refuses in many ways, and the loop has just run the model
             func = agreeing(by_func(classifier, list(reasons), x, directions, 1), loop, logits.dtype)
     reasons = {name: reasons.get(name, NOT_BORNE_OUT) for name in loop if name not in rules}
-    flat = not reasons and all(call.by_vector and call.input.shape[:-1] == (len(logits),) for call in forward.calls)
-    return Plan(rules, func, example_bytes, logits.shape[1], reasons, flat=flat, channels_last=forward.channels_last)
+    head = find_head(forward)
+    most = head.directions if head else None
+    classes = logits.shape[1]
+    return Plan(rules, func, example_bytes, classes, reasons, most_directions=most, channels_last=forward.channels_last)
 
 
 def plan_rules(classifier: Classifier, x: Any) -> Plan:

@@ -15,6 +15,8 @@ from torch import Tensor
 
 Rule = list[tuple[Tensor | None, Callable[[Tensor], Tensor]]]
 
+CACHED_NUMBERS = 2**17  # so many squared inputs stay in a CPU's cache until they are used
+
 
 def squares(g: Tensor) -> Tensor:
     """Square each example's gradient, and add up over the directions and the examples."""
@@ -81,7 +83,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Rule:
         a = input.to(delta.dtype).reshape(len(input), -1, inputs)
         if one_position:
             # An example's gradient is the outer product δaᵀ, so its square is (δ²)(a²)ᵀ.
-            return squared(delta).T @ a[:, 0].square()
+            step = max(CACHED_NUMBERS // inputs, 4 * outputs) if a.device.type == "cpu" else len(a)
+            total = a.new_zeros(outputs, inputs)
+            for deltas, rows in zip(squared(delta).split(step), a[:, 0].split(step), strict=True):
+                total.addmm_(deltas.T, rows.square())
+            return total
         delta = delta.reshape(*delta.shape[:2], 1, -1, outputs).mT
         return shared_weight(delta, a.split(examples_at_once(delta, inputs)), inputs)
 
@@ -107,6 +113,8 @@ def by_example(delta: Tensor, shape: Sequence[int]) -> Tensor:
 
 def is_shared(input: Tensor, shape: Sequence[int]) -> bool:
     """Whether a term of this shape is the same for every example of the input that it is added to."""
+    if input.ndim == 2 and tuple(shape[-1:]) != input.shape[-1:]:
+        return False  # one number for a whole vector needs the signs of δ, which `send_back` drops
     return len(shape) < input.ndim or shape[0] == 1
 
 

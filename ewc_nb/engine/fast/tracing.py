@@ -42,16 +42,19 @@ class Call:
     rule: Callable[[Tensor], Rule]  # of the input, once that has a row an example
     names: dict[int, str]  # the covered parameters, by the id of the tensor that the rule pairs with each
     output: GradientEdge  # stays put if the model then changes the output in place
+    output_shape: tuple[int, ...]
     input: Tensor
     version: int  # of the input, to notice a later change in place
     by_vector: bool  # whether it treats each vector along the last axis alike, so that any axis may be the examples
 
 
 @dataclass(frozen=True)
-class Pass:
+class RecordedPass:
     """A recorded forward pass."""
 
-    logits: Tensor
+    output: Tensor  # all of the model's
+    classes: list[int] | None  # its columns that enter the softmax
+    logits: Tensor  # those columns
     calls: list[Call]  # with only the names that a rule covers
     uncovered: dict[str, str]  # the other parameters that the logits depend on, and why
     keeps_rows: bool  # whether it is certain that the model routes no example to another's rows
@@ -147,11 +150,12 @@ class Recorder(TorchFunctionMode):
         if output.requires_grad:
             if output._is_view():  # changing a view in place would route the gradient around it
                 output = output.clone()
-            self.calls.append(Call(rule, names, get_gradient_edge(output), input, input._version, by_vector))
+            edge = get_gradient_edge(output)
+            self.calls.append(Call(rule, names, edge, output.shape, input, input._version, by_vector))
         return output
 
 
-def record(classifier: Classifier, x: Any, allowed: Collection[str], channels_last: bool = False) -> Pass:
+def record(classifier: Classifier, x: Any, allowed: Collection[str], channels_last: bool = False) -> RecordedPass:
     """One forward pass. A rule stays for an allowed parameter that is used once.
 
     channels_last: give 2-D convolutions their input in that memory format, which the later layers then keep.
@@ -176,6 +180,6 @@ def record(classifier: Classifier, x: Any, allowed: Collection[str], channels_la
         names = {key: name for key, name in call.names.items() if name not in uncovered}
         if call.input._version != call.version:
             uncovered |= dict.fromkeys(names.values(), "its layer's input is later changed in place")
-        elif names:
+        elif names and call.output.node in nodes:
             calls.append(replace(call, names=names))
-    return Pass(logits, calls, uncovered, keeps_rows(nodes), recorder.converted)
+    return RecordedPass(output, classifier.classes, logits, calls, uncovered, keeps_rows(nodes), recorder.converted)

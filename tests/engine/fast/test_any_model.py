@@ -169,7 +169,7 @@ def test_layers_with_a_rule(name, monkeypatch):
     compare(model, x)
     # A broken rule would be replaced by a slower path, and pass the comparison.
     assert make_plan(Classifier(model), x).rules == dict(model.named_parameters()).keys()
-    monkeypatch.setattr("ewc_nb.engine.diagonal.by_loop", None)
+    monkeypatch.setattr("ewc_nb.engine.fast.per_example.by_loop", None)
     fisher_diagonal(model, x)
 
 
@@ -179,11 +179,10 @@ def test_models_beyond_the_rules(name):
 
 
 @pytest.mark.parametrize("classes", [10, 40])
-@pytest.mark.parametrize(("shape", "flat"), [((4,), True), ((2, 4), False)])
-def test_many_classes_in_several_chunks(classes, shape, flat, monkeypatch):
+@pytest.mark.parametrize("shape", [(4,), (2, 4)])
+def test_many_classes_in_several_chunks(classes, shape, monkeypatch):
     model, x = build(lambda: nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Flatten(), nn.LazyLinear(classes)), shape, 11)
-    monkeypatch.setattr("ewc_nb.engine.diagonal.budget", lambda device: 2**16)
-    assert make_plan(Classifier(model), x).flat == flat
+    monkeypatch.setattr("ewc_nb.engine.diagonal.budget", lambda device: 2**15)
     assert_same(fisher_diagonal(model, x), loops.exact(model, x))
 
 
