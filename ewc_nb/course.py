@@ -11,6 +11,7 @@ from ewc_nb.experiments.experiment import Experiment, TrainingLoop
 from ewc_nb.experiments.presets import get_preset
 from ewc_nb.experiments.snapshots import setup, take_snapshots, trained
 from ewc_nb.experiments.training import accuracy, batches, train_run, train_task
+from ewc_nb.lessons.comparison import compare_layers
 from ewc_nb.lessons.exercises.checks import check
 from ewc_nb.lessons.exercises.mysteries import MYSTERIES
 from ewc_nb.lessons.exercises.toy import permuted_digits, toy_tasks
@@ -37,7 +38,8 @@ from ewc_nb.lessons.plots.training import (
     plot_training,
 )
 from ewc_nb.lessons.widgets.controls import checkbox, dropdown, slider
-from ewc_nb.lessons.widgets.explorer import explore, parameter_explorer
+from ewc_nb.lessons.widgets.explorer import explore
+from ewc_nb.lessons.widgets.fishers import FisherExplorer, parameter_explorer
 from ewc_nb.lessons.widgets.question import Question
 from ewc_nb.lessons.widgets.sweep import SweepWidget
 from ewc_nb.lessons.widgets.wall import ForgettingWall

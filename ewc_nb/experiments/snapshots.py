@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ewc_nb.engine.diagonal import fisher_diagonal
 from ewc_nb.engine.estimators import Fisher, check_count
@@ -14,7 +14,9 @@ from ewc_nb.experiments.experiment import Experiment
 from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.presets import get_preset
 from ewc_nb.experiments.tasks import Task, split_tasks
-from ewc_nb.experiments.training import batches, train_task
+from ewc_nb.experiments.training import accuracy, batches, train_task
+
+DRIFT_STEPS = 200  # at most, so that a widget answers soon on any preset
 
 
 def setup(
@@ -89,3 +91,29 @@ def take_snapshots(preset: str | Experiment = "digits", seed: int = 0, device: s
         fishers[step] = {name: {key: f.cpu() for key, f in fisher.items()} for name, fisher in found.items()}
         states[step] = copy.deepcopy((model, optimizer))
     return Snapshots(model.eval(), task, fishers, states, next_task, preset, seed)
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far the weights moved on the next task."""
+
+    moved: dict[str, Tensor]  # θ − θ*, on the CPU
+    old_accuracy: float  # on the first task, afterwards
+    steps: int
+
+
+def drift_on_next_task(snapshots: Snapshots, step: int, fisher: Fisher | None, lam: float) -> Drift:
+    """Train a copy of a snapshot on the next task, with Adam's state kept. Without a Fisher there is no penalty."""
+    model, optimizer = copy.deepcopy(snapshots.states[step])
+    theta = dict(model.named_parameters())
+    anchor = {name: p.detach().clone() for name, p in theta.items()}
+    importance = {name: f.to(theta[name].device) for name, f in (fisher or {}).items()}
+
+    def penalty() -> Tensor:
+        terms = [(f * (theta[name] - anchor[name]) ** 2).sum() for name, f in importance.items()]
+        return lam / 2 * torch.stack(terms).sum()
+
+    rows = batches(snapshots.next_task, snapshots.preset, snapshots.seed)[:DRIFT_STEPS]
+    train_task(model, optimizer, snapshots.next_task, rows, penalty if importance else None)
+    moved = {name: (p.detach() - anchor[name]).cpu() for name, p in theta.items()}
+    return Drift(moved, accuracy(model, snapshots.task), len(rows))

@@ -5,8 +5,13 @@ import torch
 from pytest import approx
 
 from ewc_nb.course import load_results
-from ewc_nb.lessons.plots.parameters import agreement, entries, median_ratio, pixel_shares
-from ewc_nb.sweeps.drift import drift_on_next_task
+from ewc_nb.engine.estimators import normalized
+from ewc_nb.experiments.snapshots import drift_on_next_task
+from ewc_nb.lessons.plots.parameters import agreement, entries, pixel_shares
+
+
+def median_ratio(a, b):
+    return (a / b)[(a > 0) & (b > 0)].median().item()
 
 
 def live_claims(v):
@@ -26,7 +31,7 @@ def the_explorers_cloud(v):
     ratios = (exact / empirical)[v["important"]]
     assert ratios.quantile(0.95) < 3 * ratios.quantile(0.05)  # narrow, on axes that span a factor of millions
     for name in ("EXACT", "EMPIRICAL"):
-        assert pixel_shares(end[name])[:, 2:6].sum() > 85
+        assert pixel_shares(end[name])[:, 2:6].sum() > 0.85
     assert median_ratio(exact / exact.sum(), empirical / empirical.sum()) == approx(1, rel=0.5)
 
     assert median_ratio(entries(start["EXACT"]), entries(start["EMPIRICAL"])) == approx(1, rel=0.2)
@@ -72,15 +77,16 @@ def the_view_of_one_unit(v):
     least, most = order[:16], order[-16:]
 
     def drifts(normalize):
-        moved = drift_on_next_task(v["snapshots"], 200, 1e3, normalize).moved
-        return [moved[name]["0.weight"][unit].abs() for name in ("no EWC", "EXACT", "EMPIRICAL")]
+        fishers = [normalized(v["fishers"][n]) if normalize else v["fishers"][n] for n in ("EXACT", "EMPIRICAL")]
+        runs = [drift_on_next_task(v["snapshots"], 200, fisher, 1e3) for fisher in (None, *fishers)]
+        return [run.moved["0.weight"][unit].abs() for run in runs]
 
     free, exact, empirical = drifts(normalize=False)
     assert exact[most].mean() < free[most].mean() / 10
     assert exact[least].mean() > free[least].mean() / 2
     assert empirical[most].mean() > free[most].mean() / 2
-    _, _, normalized = drifts(normalize=True)
-    assert normalized[most].mean() < free[most].mean() / 10
+    _, _, rescaled = drifts(normalize=True)
+    assert rescaled[most].mean() < free[most].mean() / 10
 
 
 def a_few_examples_supply_the_fisher(v):

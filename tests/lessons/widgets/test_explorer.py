@@ -24,6 +24,14 @@ def test_a_callbacks_error_is_shown_as_text_until_its_cause_is_gone():
         explorer.move_controls()
 
 
+def test_a_plain_list_of_options_becomes_a_menu():
+    explorer = explore(lambda y: plot_lines([0, 1], {"a": y}, title=str(y)), y=[[0, 1], [5, 2]])
+    explorer.controls["y"].index = 1
+    assert "[5, 2]" in explorer.alt
+    with pytest.raises(TypeError, match="y must be a list of options"):
+        explore(print, y=3)
+
+
 WAYS = [
     "fig, ax = plt.subplots(); ax.plot([0, k]); return fig",
     "return plt.subplots()[1].plot([0, k])[0].axes",
