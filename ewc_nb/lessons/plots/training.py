@@ -185,6 +185,21 @@ def plot_confusion(labels: Tensor, answers: Tensor, order: Sequence[int] | None 
     return fig
 
 
+@plot_function
+def plot_scenarios(accuracies: Mapping[str, Mapping[str, float]]) -> Figure:
+    """A panel for each scenario, with a bar for each method.
+
+    accuracies: for each panel's title, each method's accuracy from 0 to 1, as `compare_scenarios` returns them.
+    """
+    fig, _ = figure(len(accuracies), height=3.4, sharey=True)
+    for ax, (title, by_method) in zip(fig.axes, accuracies.items(), strict=True):
+        bars = ax.bar(list(by_method), [100 * accuracy for accuracy in by_method.values()], color=[GREY, *PAIR])
+        ax.bar_label(bars, fmt="{:.0f}%", padding=2, fontsize=13)
+        ax.set(title=title, ylim=(0, 112))
+    fig.axes[0].set_ylabel("final mean accuracy (%)")
+    return fig
+
+
 # With two weights, the whole loss surface fits in a picture
 
 
@@ -201,6 +216,28 @@ def draw_valleys(ax: Axes, tasks: Tasks, grid: Tensor) -> None:
         levels = [loss.min() + above for above in (-1, 0.03, 0.15)]
         ax.contourf(grid[..., 0].numpy(), grid[..., 1].numpy(), loss, levels, colors=[(color, 0.45), (color, 0.17)])
         ax.fill([], [], color=color, alpha=0.45, label=f"low loss on {name}")
+
+
+@plot_function
+def plot_valleys(tasks: Tasks, paths: Mapping[str, Tensor]) -> Figure:
+    """A model with two weights: a panel for each way to train on task B, with its path over both tasks' losses.
+
+    tasks: as `toy_tasks` returns them.
+    paths: for each panel's title, the weights at each step, (steps, 2). The first, θ* after task A, gets a star.
+    """
+    fig, _ = figure(len(paths), height=3.7, sharey=True)
+    for ax, (title, path) in zip(fig.axes, paths.items(), strict=True):
+        draw_valleys(ax, tasks, weight_grid(path.new_tensor([1.5, -3.5]), 5))
+        ax.plot(*path.T.numpy(), color=DARK, linewidth=2)
+        ax.plot(*path[0].tolist(), "*", color="white", markeredgecolor=DARK, markersize=16, label="θ*, after A")
+        ax.plot(*path[-1].tolist(), "o", color=DARK, markersize=9, label="after B")
+        losses = [
+            f"{F.binary_cross_entropy_with_logits(x @ path[-1], y):.2f} on {name}" for name, (x, y) in tasks.items()
+        ]
+        ax.set(title=f"{title}\nloss {', '.join(losses)}", xlabel="weight θ₁")
+    fig.axes[0].set_ylabel("weight θ₂")
+    fig.legend(*fig.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    return fig
 
 
 def draw_boundary(ax: Axes, tasks: Tasks, theta: Tensor) -> None:
