@@ -131,18 +131,19 @@ def routes_from(head: Head, forward: RecordedPass, p: Tensor, directions_at_once
     weight = head.weight.to(p.dtype)
     weight = weight - p.mean(0) @ weight  # what the rows have in common changes nothing, and would cost digits
     top_row = weight.index_select(0, top[:, 0])
-    mean = others @ weight  # the other classes' part of the rows' mean
-    if head.at_input:
-        variance = (others @ weight.square()).addcmul_(mean, mean, value=-1)
-        variance.addcmul_(top_row * p_top, (top_row * rest).sub_(mean, alpha=2))
-        root = variance.clamp_(min=0).sqrt_().div_(scale)
-        yield Route(replace(forward, calls=head.at_input, keeps_rows=True), head.input, [([root], scale)])
+    offset = others.scatter_(1, top, -rest)  # p − onehot(top)
+    shift = offset @ weight  # from the top row to the rows' mean
     if head.deeper:
         # Around this centre, the other classes' rows alone have the whole covariance (a Householder reflection).
-        centre = top_row + (mean - rest * top_row) / (1 + p_top.sqrt())
-        vectors = covariance_factor(weight, centre, others.sqrt() / scale, top)
+        centre = top_row.addcdiv(shift, 1 + p_top.sqrt())
+        vectors = covariance_factor(weight, centre, offset.clamp(min=0).sqrt_().div_(scale), top)
         groups = ((group, scale) for group in in_groups(vectors, directions_at_once))
         yield Route(replace(forward, calls=head.deeper), head.input, groups)
+    if head.at_input:
+        # pW² − (pW)² = offset · W² − shift · (2 top_row + shift), whose terms are all as small as 1 − p.
+        variance = (offset @ weight.square()).addcmul_(shift, top_row.mul_(2).add_(shift), value=-1)
+        root = variance.clamp_(min=0).sqrt_().div_(scale)
+        yield Route(replace(forward, calls=head.at_input, keeps_rows=True), head.input, [([root], scale)])
 
 
 def in_columns(values: Tensor, columns: Sequence[int], width: int) -> Tensor:

@@ -25,7 +25,7 @@ TRIAL_EXAMPLES = 3
 MIXED_ROWS = "its layer's rows are not the examples"
 NOT_BORNE_OUT = "its layer rule was not borne out on the first examples"
 LOGIT_COPIES = 6  # on their way to a gradient. With many classes or positions they outweigh the activations.
-LEAST_BYTES = 2**13  # for an example: a small model gains nothing from chunks of many thousands
+LEAST_BYTES = 2**12  # for an example: a small model gains nothing from chunks of many thousands
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class LargestFrozen(TorchFunctionMode):
 
 
 def measure(classifier: Classifier, x: Any) -> tuple[Tensor, int]:
-    """The logits of x, and the bytes that one example needs: what autograd keeps, or a frozen layer's two ends."""
+    """The logits of x, and the bytes that one example needs: what autograd keeps, and a frozen layer's two ends."""
     weights = {p.untyped_storage().data_ptr() for p in classifier.model.parameters()}
     kept: dict[int, int] = {}
 
@@ -71,7 +71,7 @@ def measure(classifier: Classifier, x: Any) -> tuple[Tensor, int]:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), LargestFrozen(count_rows(x)) as frozen:
         logits = classifier.logits(x)
     logits = logits.detach()
-    total = max(sum(kept.values()), 2 * frozen.bytes) + LOGIT_COPIES * logits.nbytes
+    total = sum(kept.values()) + 2 * frozen.bytes + LOGIT_COPIES * logits.nbytes
     return logits, max(1, total // len(logits))
 
 
