@@ -14,8 +14,18 @@ from ewc_nb.experiments.training import accuracy, batches, train_run, train_task
 from ewc_nb.lessons.comparison import compare_layers
 from ewc_nb.lessons.exercises.checks import check
 from ewc_nb.lessons.exercises.mysteries import MYSTERIES
+from ewc_nb.lessons.exercises.scenarios import compare_scenarios
 from ewc_nb.lessons.exercises.toy import permuted_digits, toy_tasks
-from ewc_nb.lessons.plots.charts import fair_sample, plot_bars, plot_intervals, plot_lines, plot_panels, plot_scales
+from ewc_nb.lessons.exercises.unknown import unknown_fisher
+from ewc_nb.lessons.plots.charts import (
+    fair_sample,
+    plot_bars,
+    plot_grid,
+    plot_intervals,
+    plot_lines,
+    plot_panels,
+    plot_scales,
+)
 from ewc_nb.lessons.plots.fisher import (
     plot_batches,
     plot_draws,
@@ -33,9 +43,11 @@ from ewc_nb.lessons.plots.training import (
     plot_confusion,
     plot_forgetting,
     plot_network,
+    plot_scenarios,
     plot_tasks,
     plot_toy,
     plot_training,
+    plot_valleys,
 )
 from ewc_nb.lessons.widgets.controls import checkbox, dropdown, slider
 from ewc_nb.lessons.widgets.explorer import explore

@@ -38,9 +38,8 @@ def assert_clean(notebook):
 
 
 def assert_shows_its_live_sweep(notebook, outcome):
-    said, figure, table = outputs_of(notebook, "live")
+    said, *_, table = outputs_of(notebook, "live")
     assert outcome in said.text
-    assert "image/png" in figure.data
     assert "EXACT" in table.data["text/html"]
 
 

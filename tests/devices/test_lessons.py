@@ -94,6 +94,7 @@ def arguments(place):
         "plot_ellipses": (rand(2), lambda theta: (theta - centre).square().sum(), matrix, 0.1),
         "plot_forgetting": (rand(8, 16), y, torch.stack([y, 1 - y]), rand(2, 2)),
         "plot_gradient_grid": ("EXACT", rand(8, 16), y, ["a", "b"], rand(8, 2), rand(8, 2, 16), {"EXACT": rand(16)}),
+        "plot_grid": ({"a": {"b": line[0], "c": line[1]}},),
         "plot_lines": (line, {"a": line}),
         "plot_draws": (line + 1, 1.0, 1.0),
         "plot_intervals": ({"a": line, "b": line[0]},),
