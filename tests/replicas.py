@@ -53,10 +53,10 @@ def replicas_stay_equal(net, x, y):
             ewc = EWC(net, 10.0, estimator=estimator, normalize=True)  # the bare model, as under Trainer
             ewc.consolidate(data)
             optimizer = torch.optim.SGD(model.parameters(), 0.05)
+            ewc.attach(optimizer)
             for _ in range(3):
                 optimizer.zero_grad()
                 F.cross_entropy(model(x[rank::2]), y[rank::2]).backward()
-                ewc.add_to_gradients()
                 optimizer.step()
             assert is_equal_in_both(net), (estimator, data)
 

@@ -1,1 +1,1 @@
-"""The plumbing of `EWC`: finding parameters, other processes, optimizers, saved state and the methods sentence."""
+"""`EWC` and its plumbing: parameters, optimizers, the guard, other processes, saved state and the methods sentence."""

@@ -1,25 +1,28 @@
-"""Elastic Weight Consolidation: the penalty λ/2 · Σ F (θ − θ*)², and the anchors θ* that it pulls toward."""
+"""`EWC`: the penalty of `core/penalty.py` for anyone's model and training loop, with its state."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from ewc_nb.core import penalty as core
+from ewc_nb.core.penalty import Anchor
 from ewc_nb.engine.classifier import Forward
 from ewc_nb.engine.diagonal import fisher_and_count
-from ewc_nb.engine.estimators import EstimatorLike, Exact, Fisher, check_count, check_estimator, normalized, trace
+from ewc_nb.engine.estimators import EstimatorLike, Exact, check_count, check_estimator, normalized, trace
 from ewc_nb.engine.inputs import Unpack
 from ewc_nb.engine.isolation import derive_seed
-from ewc_nb.engine.penalty.optimizers import before_each_step
+from ewc_nb.engine.penalty.guard import Guard
+from ewc_nb.engine.penalty.optimizers import before_each_step, parameters_in, with_hooks
 from ewc_nb.engine.penalty.parameters import (
     SparseGradient,
     by_plain_name,
     follow,
     gradient_of,
+    grown,
     old_part,
     padded,
     plain_parameters,
@@ -29,35 +32,9 @@ from ewc_nb.engine.penalty.records import SETTINGS, STATE_FORMAT, describe_tasks
 from ewc_nb.engine.penalty.replicas import replicas_of
 
 
-@dataclass(frozen=True)
-class Anchor:
-    """The quadratic Σ F (θ − θ*)² + constant. F and θ* map each parameter's name to a tensor of its shape."""
-
-    fisher: Fisher
-    theta: dict[str, Tensor]
-    constant: float = 0.0  # zero for a single task
-
-
-def merged(first: Anchor, second: Anchor) -> Anchor:
-    """The sum of two anchors' quadratics, as one quadratic. For each weight, completing the square gives
-
-    F₁ (θ − θ₁)² + F₂ (θ − θ₂)² = (F₁ + F₂) (θ − θ*)² + F₁ s (θ₂ − θ₁)²,
-
-    where s = F₂ / (F₁ + F₂) is the second anchor's share, and θ* = θ₁ + s (θ₂ − θ₁).
-    """
-    fisher = first.fisher | second.fisher  # a parameter that only one of them holds stays as it is
-    theta = first.theta | second.theta
-    constant = first.constant + second.constant
-    for name, f_2 in second.fisher.items():
-        if name in first.fisher:
-            f_1 = padded(name, first.fisher[name], like=f_2)
-            theta_1 = padded(name, first.theta[name], like=f_2)
-            theta_2 = second.theta[name].to(f_2.dtype)
-            fisher[name] = f_1 + f_2
-            share = torch.where(fisher[name] > 0, f_2 / fisher[name], 1.0)
-            theta[name] = torch.lerp(theta_1, theta_2, share)
-            constant += (f_1 * share * (theta_2 - theta_1).square()).sum().item()
-    return Anchor(fisher, theta, constant)
+def add_anchor(total: Anchor, anchor: Anchor) -> Anchor:
+    """The sum of separate penalties, where a parameter may have grown for the later one."""
+    return core.separate(grown(total, like=anchor.fisher), anchor)
 
 
 def check_lambda(lam: Any) -> float:
@@ -72,9 +49,9 @@ def check_lambda(lam: Any) -> float:
 
 
 class EWC:
-    """Call `consolidate` after each task. While the next tasks train, use one of three ways to apply the penalty:
+    """Call `consolidate` after each task. While the next tasks train, apply the penalty in one of two ways:
 
-    add `penalty()` to the loss, call `add_to_gradients()` before each optimizer step, or `attach` the optimizer once.
+    add `penalty()` to the loss, or `attach` each optimizer. A step that gets both, or neither, leads to an error.
 
     model: the classifier whose weights are to be held.
     lam: λ. It has no default, since a good value depends on the estimator by orders of magnitude.
@@ -115,6 +92,7 @@ class EWC:
         self.traces: list[float] = []  # each task's, before normalising
         self.counts: list[int | None] = []  # the examples that each task's Fisher used
         self.recipes: list[dict[str, Any]] = []  # how each was computed, since the settings may change between tasks
+        self._guard = Guard(self)
 
     @property
     def anchors(self) -> tuple[Anchor, ...]:
@@ -130,12 +108,16 @@ class EWC:
         forward: Forward | None = None,
         unpack: Unpack | None = None,
         distributed: bool = True,
+        check_steps: bool = True,
     ) -> None:
         """Anchor the weights as they are now, with the Fisher on this task's data (see `fisher_diagonal`).
 
         distributed: under torch.distributed, every process calls this, and all get the mean of their Fishers.
             Pass False where a process trains a model of its own.
+        check_steps: raise if an optimizer has trained the anchored weights without the penalty since the last call.
         """
+        if check_steps:
+            self._guard.check()
         replicas = replicas_of(self.model, distributed)
         seed = None if self.seed is None else derive_seed(self.seed, "task", len(self.traces))
         fisher, count = fisher_and_count(self.model, data, self.estimator, classes, forward, seed, unpack)
@@ -144,18 +126,20 @@ class EWC:
         if self.normalize:
             fisher = normalized(fisher)
 
-        if self.combine == "online":
-            for name, theta, old_f, _ in self.terms():
-                new_f = fisher.get(name, torch.zeros_like(theta, dtype=old_f.dtype))  # zeros if it is frozen now
-                fisher[name] = self.gamma * padded(name, old_f, like=new_f) + new_f
         parameters = plain_parameters(self.model)
-        anchor = Anchor(fisher, {name: parameters[name].detach().clone() for name in fisher})
         if self.combine == "online":
-            self.total = anchor
-            self._anchors = (anchor,)
+            earlier = {}
+            for name, theta, f, _ in self.terms():
+                if name not in fisher:  # it is frozen now, and keeps its earlier Fisher
+                    fisher[name] = torch.zeros_like(theta, dtype=f.dtype)
+                earlier[name] = padded(name, f, like=fisher[name])
+            self.total = core.online(earlier, core.anchor_at(parameters, fisher), self.gamma)
+            self._anchors = (self.total,)
         else:
-            self.total = merged(self.total, anchor)
-            self._anchors = (*self.anchors, anchor)
+            latest = core.anchor_at(parameters, fisher)
+            self.total = add_anchor(self.total, latest)
+            self._anchors = (*self.anchors, latest)
+        self._guard.start(self.total, missed={})
 
         self.traces = [*self.traces, size]
         self.counts = [*self.counts, count]
@@ -174,39 +158,38 @@ class EWC:
     def penalty(self) -> Tensor:
         """λ/2 · Σ F (θ − θ*)², summed over the anchors: a scalar. Zero before the first task is consolidated."""
         device = next(self.model.parameters()).device
+        lam = check_lambda(self.lam)
         sparse = sparse_parameters(self.model)
-        total = torch.zeros((), device=device)
-        for name, theta, f, theta_star in self.terms():
+        weights = {}
+        for name, theta, f, _ in self.terms():
             if theta in sparse:
                 theta = SparseGradient.apply(theta)
-            distance = old_part(name, theta, f).to(f.dtype) - theta_star
-            total = total + (f * distance.square()).sum().to(device)
-        return check_lambda(self.lam) / 2 * (total + self.total.constant)
-
-    @torch.no_grad()
-    def add_to_gradients(self, *, scale: float = 1.0, only: Collection[Tensor] | None = None) -> None:
-        """Add the penalty's gradient, λ F (θ − θ*), to each `.grad`. It is quicker than `penalty()`, and replaces it.
-
-        Call it once before each optimizer step: after the last backward pass, and after a GradScaler's `unscale_`.
-
-        scale: what the gradients have been multiplied by, if they are not unscaled yet.
-        only: the parameters to add to, if not all.
-        """
-        lam = scale * check_lambda(self.lam)
-        sparse = sparse_parameters(self.model)
-        wanted = set(self.model.parameters() if only is None else only)
-        for name, theta, f, theta_star in self.terms():
-            if theta.requires_grad and theta in wanted:
-                distance = old_part(name, theta, f).to(f.dtype) - theta_star
-                with gradient_of(theta, theta in sparse) as grad:
-                    old_part(name, grad, f).addcmul_(f, distance, value=lam)
+            weights[name] = old_part(name, theta, f).to(f.dtype)
+        if not weights:
+            return torch.zeros((), device=device)
+        return self._guard.watched(core.penalty(weights, self.total, lam)).to(device)
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         """From now on, each step of this optimizer first adds the penalty's gradient for its own parameters.
 
-        It replaces `penalty()` and `add_to_gradients()`, and is right with any loss scale and any accumulation.
+        It replaces `penalty()` in the loss, and is right with any loss scale and any accumulation.
+        Call it for each new optimizer, and again after a resume: a saved or copied optimizer has lost it.
         """
-        before_each_step(optimizer, self.model, self.add_to_gradients, self.penalty)
+        optimizer = with_hooks(optimizer)
+        before_each_step(optimizer, self.model, self._add_gradient, self.penalty)
+        self._guard.attached.add(optimizer)
+
+    @torch.no_grad()
+    def _add_gradient(self, optimizer: torch.optim.Optimizer, loss_scale: float) -> None:
+        """Add λ F (θ − θ*) to the `.grad` of each of the optimizer's parameters."""
+        lam = loss_scale * check_lambda(self.lam)
+        sparse = sparse_parameters(self.model)
+        stepped = parameters_in(optimizer)
+        for name, theta, f, theta_star in self.terms():
+            if theta.requires_grad and theta in stepped and self._guard.lacks_penalty(name, theta, optimizer):
+                with gradient_of(theta, theta in sparse) as grad:
+                    core.add_gradient(old_part(name, grad, f), old_part(name, theta, f).to(f.dtype), f, theta_star, lam)
+                self._guard.stamp(name, theta)
 
     def recipe(self, processes: int = 1) -> dict[str, Any]:
         """How the next task's Fisher will be computed, as plain values."""
@@ -235,6 +218,7 @@ class EWC:
             "traces": list(self.traces),
             "counts": list(self.counts),
             "recipes": list(self.recipes),
+            "missed_steps": dict(self._guard.missed),
         }
 
     @torch.inference_mode(False)
@@ -244,10 +228,21 @@ class EWC:
         loaded = EWC(self.model, estimator=state["estimator"], **{key: state[key] for key in SETTINGS})
         loaded._anchors = tuple(Anchor(anchor["fisher"], anchor["theta"]) for anchor in state["anchors"])
         if loaded.anchors:
-            loaded.total = reduce(merged, loaded.anchors)
+            loaded.total = reduce(add_anchor, loaded.anchors)
         for name, theta, f, _ in loaded.terms():
             old_part(name, theta, f)  # raises if the parameter has shrunk
         loaded.traces = list(state["traces"])
         loaded.counts = list(state["counts"])
         loaded.recipes = list(state["recipes"])
+        loaded._guard = self._guard  # which knows the optimizers that are attached
         vars(self).update(vars(loaded))
+        self._guard.start(self.total, state.get("missed_steps", {}))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled or copied object gets a guard of its own, since hooks are not copied."""
+        return vars(self) | {"_guard": dict(self._guard.missed)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._guard = Guard(self)
+        self._guard.start(self.total, missed=state["_guard"])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ewc_nb.core.penalty import Anchor
 from ewc_nb.engine.calling import WRAPPERS
 from ewc_nb.engine.rounding import at_least_float32
 
@@ -16,7 +17,7 @@ WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"  # where torch.compile and c
 def plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Each module, under each of its names, with the prefix that its parameters would have without any wrappers."""
     yield prefix, module
-    for name, child in module._modules.items():
+    for name, child in list(module._modules.items()):  # a copy, since the guard may look from another thread
         if child is not None:
             is_wrapped = name in WRAPPED or isinstance(module, WRAPPERS)
             yield from plain_modules(child, prefix if is_wrapped else f"{prefix}{name}.")
@@ -27,7 +28,7 @@ def plain_parameters(model: nn.Module) -> dict[str, Tensor]:
     return {
         prefix + name: parameter
         for prefix, module in plain_modules(model)
-        for name, parameter in module._parameters.items()
+        for name, parameter in list(module._parameters.items())
         if parameter is not None
     }
 
@@ -52,11 +53,16 @@ def follow(parameter: Tensor, name: str, *tables: dict[str, Tensor]) -> None:
                 table[name] = table[name].to(parameter.device, at_least_float32(parameter.dtype))
 
 
+def fits_into(old: Tensor, new: Tensor) -> bool:
+    """Whether a parameter that had the shape of `old` has stayed the same or grown."""
+    return new.ndim == old.ndim and all(now >= then for now, then in zip(new.shape, old.shape, strict=True))
+
+
 def old_part(name: str, new: Tensor, old: Tensor) -> Tensor:
     """A view of the part of `new` that was there before the parameter grew. It has the shape of `old`."""
     if new.shape == old.shape:
         return new
-    if new.ndim != old.ndim or any(now < then for now, then in zip(new.shape, old.shape, strict=True)):
+    if not fits_into(old, new):
         raise ValueError(
             f"The parameter {name} has shrunk from {tuple(old.shape)} to {tuple(new.shape)} since it was anchored."
         )
@@ -68,6 +74,16 @@ def padded(name: str, old: Tensor, like: Tensor) -> Tensor:
     result = torch.zeros_like(like)
     old_part(name, result, old).copy_(old)
     return result
+
+
+def grown(anchor: Anchor, like: dict[str, Tensor]) -> Anchor:
+    """The same quadratic, for parameters that have grown to the shapes in `like`. Their new entries have F = 0."""
+    fisher = dict(anchor.fisher)
+    theta = dict(anchor.theta)
+    for name in fisher.keys() & like.keys():
+        fisher[name] = padded(name, fisher[name], like[name])
+        theta[name] = padded(name, theta[name], like[name])
+    return Anchor(fisher, theta, anchor.constant)
 
 
 # Sparse gradients must stay sparse when the penalty's is added, since SparseAdam refuses dense ones

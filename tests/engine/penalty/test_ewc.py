@@ -34,6 +34,18 @@ def shift(model, by):
         p += by
 
 
+class Idle(torch.optim.Optimizer):
+    def step(self):
+        pass
+
+
+def attached_step(ewc):
+    """It leaves in .grad what `attach` adds, and changes no weight."""
+    optimizer = Idle(ewc.model.parameters(), {})
+    ewc.attach(optimizer)
+    optimizer.step()
+
+
 def anchored():
     ewc = EWC(zero_model(2, [0.0, 0.0]), 1.0)
     assert ewc.penalty() == 0
@@ -71,6 +83,27 @@ def test_several_tasks(options, expected):
         ewc.consolidate(U)
         shift(model, step)
     assert ewc.penalty().item() == approx(expected)
+
+
+@pytest.mark.parametrize("combine", ["online", "separate"])
+def test_a_layer_that_is_unfrozen_later_is_held_only_for_the_tasks_in_which_it_was_trainable(combine):
+    model = Net(None, a=nn.Parameter(torch.zeros(1)), b=nn.Parameter(torch.zeros(1), requires_grad=False))
+    ewc = EWC(model, 1.0, estimator=constant(1.0, 3.0, 5.0), combine=combine)
+
+    def pull_after_unfreezing():
+        model.b.requires_grad_()
+        model.b.data += 1
+        (pull,) = torch.autograd.grad(ewc.penalty(), model.b, materialize_grads=True)
+        model.b.data -= 1
+        return pull.item()
+
+    ewc.consolidate(U)
+    assert pull_after_unfreezing() == 0
+    ewc.consolidate(U)
+    assert pull_after_unfreezing() == 3
+    model.b.requires_grad_(False)
+    ewc.consolidate(U)
+    assert pull_after_unfreezing() == 3
 
 
 def test_a_tied_weight_counts_once():
@@ -218,10 +251,10 @@ def test_the_methods_sentence(options, words):
 
 
 @pytest.mark.parametrize("options", [{}, {"combine": "separate"}])
-def test_add_to_gradients_adds_the_penaltys_gradient(options):
+def test_attach_adds_the_penaltys_gradient(options):
     model, x, _ = small_problem()
     ewc = EWC(model, 7.0, **options)
-    ewc.add_to_gradients()
+    attached_step(ewc)
     assert all(p.grad is None for p in model.parameters())
     for task in (x, -x):
         ewc.consolidate(task)
@@ -231,16 +264,16 @@ def test_add_to_gradients_adds_the_penaltys_gradient(options):
     model[0].weight.grad = torch.ones_like(model[0].weight)
     trained = [p for p in model.parameters() if p.requires_grad]
     first, *rest = torch.autograd.grad(ewc.penalty(), trained)
-    ewc.add_to_gradients()
+    attached_step(ewc)
     torch.testing.assert_close([p.grad for p in trained], [first + 1, *rest])
     assert model[0].bias.grad is None
 
 
-def test_add_to_gradients_in_half_precision():
+def test_attach_in_half_precision():
     ewc = EWC(zero_model(2, [0.0, 0.0]).half(), 2.0**20, estimator=constant(2.0**-20))
     ewc.consolidate(U)
     shift(ewc.model, 0.5)
-    ewc.add_to_gradients()
+    attached_step(ewc)
     assert ewc.model.bias.grad.tolist() == [0.5, 0.5]
 
 
@@ -303,7 +336,7 @@ def test_separate_anchors_give_the_sum_of_their_penalties(seed):
     resumed.load_state_dict(ewc.state_dict())
     for found in (ewc.penalty(), resumed.penalty()):
         assert found.item() == approx(expected.item(), rel=1e-12)
-    ewc.add_to_gradients()
+    attached_step(ewc)
     gradients = torch.autograd.grad(expected, [model.a, model.b])
     torch.testing.assert_close((model.a.grad, model.b.grad), gradients, rtol=1e-9, atol=0)
 
@@ -323,7 +356,7 @@ def test_a_step_runs_the_same_operators_after_any_number_of_separate_tasks():
         counts.append(0)
         with Operators():
             ewc.penalty().backward()
-            ewc.add_to_gradients()
+            attached_step(ewc)
     assert counts[0] == counts[-1] > 0
 
 
@@ -338,7 +371,7 @@ def test_a_model_may_be_split_over_cards(combine):
         model[2] = nn.Linear(6, 3, device="cuda:1")
         with torch.no_grad():  # autograd would look for the cards
             assert ewc.penalty().device == torch.device("cuda:0")
-        ewc.add_to_gradients()
+        attached_step(ewc)
         assert [p.grad.device.index for p in model.parameters()] == [0, 0, 1, 1]
 
 

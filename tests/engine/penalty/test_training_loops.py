@@ -202,7 +202,7 @@ class CallsSuper(torch.optim.SGD):
 
 
 def train(model, tasks, make_optimizers, way, with_closure=False):
-    """As `plain_loop`, with the class EWC and one of its three ways."""
+    """As `plain_loop`, with the class EWC and one of its two ways."""
     model = copy.deepcopy(model)
     ewc = EWC(model, 100.0)
 
@@ -212,8 +212,6 @@ def train(model, tasks, make_optimizers, way, with_closure=False):
         if way == "penalty":
             loss = loss + ewc.penalty()
         loss.backward()
-        if way == "add_to_gradients":
-            ewc.add_to_gradients()
         return loss
 
     for x, y in tasks:
@@ -256,7 +254,7 @@ def test_attach_refuses_an_optimizer_of_other_parameters():
         EWC(model, 1.0).attach([SGD(model.parameters())])
 
 
-@pytest.mark.parametrize("way", ["penalty", "add_to_gradients", "attach"])
+@pytest.mark.parametrize("way", ["penalty", "attach"])
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 def test_sparse_gradients_stay_sparse(kind, way):
     """Task 2 has a token that task 1 had not, and leaves out one that it had."""
@@ -280,7 +278,9 @@ def test_an_unused_sparse_table_gets_the_layout_of_its_own_gradient(tied):
     ewc = EWC(model, 2.0)
     ewc.consolidate(torch.tensor([0, 1]))
     model.table.weight.data += 0.5
-    ewc.add_to_gradients()
+    optimizer = SGD(model.parameters(), lr=0)
+    ewc.attach(optimizer)
+    optimizer.step()
     assert model.table.weight.grad.is_sparse != tied
     torch.testing.assert_close(model.table.weight.grad.to_dense(), ewc.anchors[0].fisher["table.weight"])
 
