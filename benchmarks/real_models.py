@@ -3,6 +3,7 @@
 The parts are exact, signs and step. Weights are random. A gradient pass is timed in turn with ours.
 """
 
+import copy
 import sys
 from functools import partial
 
@@ -33,6 +34,9 @@ class Encoder(nn.Module):
 
     def forward(self, input_ids, attention_mask):
         return self.head(self.encoder(self.embedding(input_ids), src_key_padding_mask=attention_mask == 0)[:, 0])
+
+
+WAYS = "none", "penalty()", "attach"
 
 
 def texts(count, length=64):
@@ -96,26 +100,34 @@ def signs():
             report(f"  its error on {count_rows(x):,} examples{over}", error(model, x, classes), unit="")
 
 
+def prepared(model, x, way):
+    """Each way has a model of its own, so that the steps without a penalty have no EWC object to watch them."""
+    optimizer = torch.optim.Adam(model.parameters())
+    ewc = EWC(model, 1.0)
+    if way != "none":
+        ewc.consolidate(x)
+    if way == "attach":
+        ewc.attach(optimizer)
+    return ewc, optimizer
+
+
+def steps(ewc, optimizer, x, way):
+    for _ in range(20):
+        loss = Classifier(ewc.model).output(x).logsumexp(1).mean()
+        optimizer.zero_grad()
+        (loss + ewc.penalty() if way == "penalty()" else loss).backward()
+        optimizer.step()
+
+
 def step():
     print("A step of Adam, against one without a penalty")
     for name, model, x in (
         ("the MLP", mlp(784, 400, 400, 10), torch.rand(128, 784)),
         ("DistilBERT", distilbert(2), texts(8)),
     ):
-        (ewc := EWC(model, 1.0)).consolidate(x)
-        optimizer = torch.optim.Adam(model.parameters())
-
-        def steps(way, ewc=ewc, optimizer=optimizer, x=x):
-            for _ in range(20):
-                loss = Classifier(ewc.model).output(x).logsumexp(1).mean()
-                optimizer.zero_grad()
-                (loss + ewc.penalty() if way == "penalty()" else loss).backward()
-                if way == "add_to_gradients()":
-                    ewc.add_to_gradients()
-                optimizer.step()
-
-        times = fastest({way: partial(steps, way) for way in ("none", "penalty()", "add_to_gradients()")})
-        for way in list(times)[1:]:
+        loops = {way: partial(steps, *prepared(copy.deepcopy(model), x, way), x, way) for way in WAYS}
+        times = fastest(loops)
+        for way in WAYS[1:]:
             report(f"{name}, {way}", times[way] / times["none"])
 
 
