@@ -9,8 +9,10 @@ import sysconfig
 import nbformat
 import pandas as pd
 import pytest
+import torch
 from nbformat.v4 import new_code_cell
 
+from ewc_nb.lessons.exercises.unknown import unknown_fisher
 from ewc_nb.publish.course_files import LESSONS
 from ewc_nb.publish.handout import copy_lessons
 from helpers import ROOT
@@ -19,32 +21,22 @@ SOURCE = nbformat.read(LESSONS / "homework/fisher.ipynb", 4)
 BEGIN = "### BEGIN SOLUTION\n"
 ALSO_RIGHT = [  # an answer cell, a part of its solution, and what a student writes in its place
     ("one-weight", "exact_w = rate * x_1**2", "exact_w = float(f'{rate * x_1**2:.3g}')"),
-    ("empirical", "return fisher", "return {name: f.double().numpy() for name, f in reversed(fisher.items())}"),
-    ("chance", "p_true.prod().item()", "p_true.log().sum().exp()"),
-    ("kl", "log_p.exp().item() * slope.item() ** 2", "log_p.exp() * slope**2"),
+    ("version", "return fisher", "return {name: f.double().numpy() for name, f in reversed(fisher.items())}"),
     ("shape", "return lam * ratios.min().item(), lam * ratios.max().item()", "a *= lam\n    return (a / b).aminmax()"),
 ]
 WRONG = [  # the same, and what the test must say
     ("one-weight", "rate * x_1**2", "rate * x_1", "exact_w is not right"),
     ("one-weight", "rate * (math.exp(0.5 * x_1) - 1 - 0.5 * x_1)", "exact_w / 8", "kl_w is not right"),
-    ("empirical", " / len(x)", "", "Divide by N"),
-    ("empirical", "model.eval()", "", "dropout is still on"),
-    ("empirical", "return fisher", "", "returns nothing"),
-    ("empirical", "return fisher", "return list(fisher.values())", "Return a dict"),
-    ("exact", "p * square", "square / 3", "wrong on 1 example"),
-    ("sample", "torch.multinomial(model(x).softmax(1), 1)[:, 0]", "model(x).argmax(1)", "Draw each example's"),
-    ("sample", "torch.multinomial(model(x).softmax(1), 1)[:, 0]", "torch.randint(3, (len(x),))", "Draw each example's"),
-    ("chance", "prod()", "mean()", "Wrong on 3 example"),
-    ("kl", " / 2", "", "½ is missing"),
-    ("kl", "slope.item() ** 2", "sum((g * delta[n]).square().sum() for n, g in zip(theta, gradients))", "diagonal"),
     ("laplace", "precision_b - alpha", "precision_b", "prior twice"),
     ("laplace", "precision**-0.5", "1 / precision", "variances"),
     ("laplace", "(precision_a * theta_a + precision_b * theta_b) / precision", "(theta_a + theta_b) / 2", "means"),
     ("shape", "a / b", "a.sum() / b.sum()", "smallest value is wrong"),
-    ("empirical", BEGIN, BEGIN + "    return loops.empirical(model.eval(), x, y)\n", "from ewc_nb"),
-    ("exact", "### END SOLUTION", "\nfrom ewc_nb import fisher_diagonal as my_exact", "from ewc_nb"),
-    ("sample", BEGIN, BEGIN + "    return loops.sample(model.eval(), x)\n", "from ewc_nb"),
-    ("kl", BEGIN, BEGIN + "    return loops.exact(AlongALine(model, delta), x)['t'] / 2\n", "from ewc_nb"),
+    ("version", " / len(x)", "", "right shape, but another scale"),
+    ("version", "argmax", "argmin", "another shape"),
+    ("version", "x.split(8)", "x.split(loader.batch_size)", "batches of 16, your result has another shape"),
+    ("version", "return fisher", "", "returns nothing"),
+    ("version", "return fisher", "return list(fisher.values())", "Return a dict"),
+    ("version", BEGIN, BEGIN + "    return their_fisher(model, loader)\n", "from ewc_nb"),
 ]
 
 
@@ -67,7 +59,7 @@ def changed(name, old, new):
 
 def run_its_test(name, answer):
     variables = {}
-    for code in [*(CELLS[given].source for given in ("imports", "identity", "numbers", "empirical")), answer]:
+    for code in [*(CELLS[given].source for given in ("imports", "identity", "numbers", "their-fisher")), answer]:
         exec(code, variables)
     exec(CELLS[f"{name}-test"].source, variables)
 
@@ -85,7 +77,7 @@ def test_the_rubric_the_tasks_and_nbgrader_give_the_same_points():
     for part, by_tests, by_marker, criteria in rubric:
         assert found[part, "code"] == int(by_tests)
         assert found[part, "markdown"] == int(by_marker or 0) == sum(map(int, re.findall(r"\((\d+)\)", criteria)))
-    assert (sum(points("code").values()), sum(points("markdown").values())) == (60, 40)
+    assert (sum(points("code").values()), sum(points("markdown").values())) == (50, 50)
 
 
 @pytest.mark.parametrize(("name", "old", "new"), ALSO_RIGHT, ids=[case[0] for case in ALSO_RIGHT])
@@ -98,6 +90,34 @@ def test_another_right_answer_passes_and_is_told_so(capsys, name, old, new):
 def test_a_wrong_or_borrowed_answer_fails_with_its_reason(name, old, new, message):
     with pytest.raises(AssertionError, match=message):
         run_its_test(name, changed(name, old, new))
+
+
+def test_no_student_observes_a_count_that_the_model_cannot_fit():
+    variables = {}
+    exec(CELLS["imports"].source, variables)
+    assert {variables["numbers_of"](f"s{k}")[3] for k in range(100)} == {1, 2, 3, 4, 5, 6}
+
+
+def test_the_model_answers_experiments_tell_the_36_unknown_functions_apart():
+    model = torch.nn.Linear(1, 3)
+    model.weight.data = torch.zeros(3, 1)
+    model.bias.data = torch.tensor([0.2, 0.5, 0.3]).log()  # so class 0 is the least probable, and class 2 is in between
+
+    def findings(function):
+        def on_copies(count):
+            return function(model, [(torch.ones(count, 1), torch.full((count,), 2))])["bias"]
+
+        def cancels_at(place):  # with the opposite input at place 0
+            x = torch.zeros(16, 1)
+            x[0], x[place] = 1, -1
+            return function(model, [(x, torch.full((16,), 2))])["weight"].max() < 1e-9
+
+        one = on_copies(1)
+        label = int(one.argmax())
+        size = next(place for place in range(1, 16) if not cancels_at(place))
+        return label, size, round((on_copies(size) / one).mean().log2().item())
+
+    assert len({findings(unknown_fisher(seed)) for seed in range(250)}) == 36
 
 
 def submit(folder, student, answers, deleted=()):
@@ -132,18 +152,14 @@ def test_a_class_from_release_to_feedback(tmp_path):
     run(write, tmp_path)
     run(generate)
     released = (folder / "release/fisher/fisher.ipynb").read_text("utf-8")
-    assert not re.search("BEGIN SOLUTION|multinomial|A full answer", released)
+    assert not re.search("BEGIN SOLUTION|argmax|A full answer", released)
 
     solved = {name: cell.source for name, cell in CELLS.items() if cell.metadata.nbgrader.solution}
-    warns = "import logging, os\n    logging.warning('Careful')\n    os.write(2, b'Careful')\n"
-    warns += "    return float(p_true.prod())"
-    right = solved | {
-        "identity": "student_id = 20261234",
-        "chance": changed("chance", "return p_true.prod().item()", warns),
-    }
-    submit(folder, "right", right, deleted=["imports", "exact-test", "kl", "kl-test", "diagonal"])
-    wrong = {name: changed(name, old, new) for name, old, new, _ in WRONG if name != "chance"}
-    edits = {"observed": "predicted = observed = 2", "sweep": "", "shape-test": "pass"}
+    warns = "import logging, os\n    logging.warning('Careful')\n    os.write(2, b'Careful')\n    ratios = a / b"
+    right = solved | {"shape": changed("shape", "ratios = a / b", warns)}
+    submit(folder, "right", right, deleted=["imports", "one-weight-test", "laplace", "laplace-test", "shape-reason"])
+    wrong = {name: changed(name, old, new) for name, old, new, _ in WRONG if name != "laplace"}
+    edits = {"identity": "student_id = 20261234", "sweep": "", "prediction": "", "shape-test": "pass"}
     submit(folder, "wrong", solved | wrong | edits)
     submit(folder, "empty", {})
     assert "The cell 'exact-test' is missing from the submission of right" in run(autograde)
@@ -151,7 +167,7 @@ def test_a_class_from_release_to_feedback(tmp_path):
     run(export)
 
     marks = pd.read_csv(folder / "grades.csv", index_col="student_id")
-    assert marks.score.to_dict() == {"right": 60, "wrong": points("code")["chance-test"], "empty": 0}
+    assert marks.score.to_dict() == {"right": 50, "wrong": points("code")["laplace-test"], "empty": 0}
     assert set(marks.max_score) == {100}
     said = {name: (folder / f"feedback/{name}/fisher/fisher.html").read_text("utf-8") for name in ("right", "wrong")}
     assert len(re.findall(r"✓ Task \d\w passed", said["right"])) == len(points("code"))

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from itertools import pairwise
 
 import nbformat
@@ -10,27 +9,37 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
-from scipy.stats import spearmanr
 
 from ewc_nb.course import Exact, best, by_seed, curves, fisher_diagonal, load_results, loops, paper_table
 from helpers import lesson
 
 
-def flat(fisher):
-    return torch.cat([f.flatten() for f in fisher.values()]).double()
+def true_gradient(model, x, y, classes):
+    log_p = model(x)[classes].log_softmax(0)[classes.index(int(y))]
+    return torch.cat([part.flatten() for part in torch.autograd.grad(log_p, list(model.parameters()))])
+
+
+def gap_at_32(g):
+    """EMPIRICAL's trace over BATCHED's, on average over batches of 32 of these gradients, drawn with replacement."""
+    mean_square = g.square().sum(1).mean()
+    return mean_square / (mean_square / 32 + 31 / 32 * g.mean(0).square().sum())
 
 
 def live_claims(v):
     traces = v["traces"]
 
-    # Question 1, and both walls. Between the two BATCHED runs, only λ changes.
+    # Question 1.
+    assert min(v["told"]["EWC"], v["told"]["replay"]) > 0.95
+    assert v["not_told"]["EWC"] < 0.25
+    assert v["not_told"]["replay"] > 0.8
+
+    # Question 4, and both walls. Between the two BATCHED runs, only λ changes.
     exact, batched = v["wall"].wait().to_dict("records")
     _, stronger = v["second_wall"].wait().to_dict("records")
     assert v["ratio"] > 2000
     assert exact["trace_1"] / batched["trace_1"] > 2000
     assert batched["accuracy"] < min(exact["accuracy"], stronger["accuracy"]) - 0.03
     assert min(exact["accuracy_1"], stronger["accuracy_1"]) > 0.9
-    assert 0.1 < (stronger["lam"] * stronger["trace_1"]) / (exact["lam"] * exact["trace_1"]) < 10
 
     # Question 2, at the δ at which it opens.
     assert v["large_change"] > 10 * v["small_change"]
@@ -52,28 +61,26 @@ def live_claims(v):
     assert not torch.equal(v["y"], v["shuffled"])
     assert len(set(v["by_labels"].values())) == 1
 
-    # Question 4.
+    # Question 5.
     assert v["in_training"]["EXACT"][0] == approx(v["in_training"]["EMPIRICAL"][0], rel=0.1)
     assert v["gap"] > 10
 
-    # Question 5. The runs that equal EMPIRICAL and the much larger ones are all the runs.
+    # Question 6. The runs that equal EMPIRICAL and the much larger ones are all the runs.
     assert 100 < v["like_empirical"] < 200
     assert v["like_empirical"] + sum(value > 10 * traces["EMPIRICAL"] for value in v["draws"]) == 200
 
-    # Question 6. Over the six doublings, the trace falls by a mean factor that is nearer to 2 than to 1 or 3.
+    # Question 7. Over the six doublings, the trace falls by a mean factor that is nearer to 2 than to 1 or 3.
     by_batch = v["by_batch"]["BATCHED"]
     assert by_batch[0] == approx(traces["EMPIRICAL"], rel=1e-3)
     assert all(after < before for before, after in pairwise(by_batch))
     assert (by_batch[0] / by_batch[-1]) ** (1 / 6) == approx(2, abs=0.5)
 
-    # Question 7.
-    fishers = v["snapshots"].fishers[v["steps"][-1]]
-    of_exact, of_empirical = flat(fishers["EXACT"]), flat(fishers["EMPIRICAL"])
-    drawn = (of_exact > 0) & (of_empirical > 0)
-    ratios = of_exact[drawn] / of_empirical[drawn]
-    assert spearmanr(of_exact[drawn], of_empirical[drawn]).statistic > 0.8
-    assert ratios.min() > 1
-    assert ratios.quantile(0.95) > 2 * ratios.quantile(0.05)
+    # The cause is dilution. With gradients of equal length most of the gap closes, and without their signs it stays.
+    network = copy.deepcopy(v["model"]).double()
+    g = torch.stack([true_gradient(network, x_n, y_n, classes) for x_n, y_n in zip(x, v["y"], strict=True)])
+    assert g.square().sum(1).topk(len(g) // 10).values.sum() > 0.8 * g.square().sum()
+    assert gap_at_32(g.abs()) > 10
+    assert gap_at_32(g / g.norm(dim=1, keepdim=True)) < 8
 
 
 def test_the_input_that_is_worked_by_hand():
@@ -119,11 +126,12 @@ def test_uniform_lies_between_no_ewc_and_all_five_estimators():
     assert percent["NO EWC"] + 3 < percent["UNIFORM"] < five.min() - 1
 
 
-@pytest.mark.parametrize("name", ["EXACT", "SAMPLE", "EMPIRICAL", "BATCHED (b=128)"])
+@pytest.mark.parametrize("name", ["EXACT", "EXACT (n=500)", "SAMPLE", "EMPIRICAL", "BATCHED (b=128)"])
 def test_the_papers_table_is_quoted_rightly(name):
     (text,) = [cell.source for cell in nbformat.read(lesson("00"), 4).cells if cell.id == "paper"]
     mnist, cifar = paper_table("mnist"), paper_table("cifar10")
-    quoted = " | ".join(f"{table.percent[name]:.1f} ± {table['sem'][name]:.1f}" for table in (mnist, cifar))
-    assert f"| {re.sub(' .*', '', name)} | {quoted} |" in text
+    rows = [table.loc[name] for table in (mnist, cifar)]
+    quoted = " | ".join(f"{row.percent:.1f} ± {row['sem']:.1f} | {row.seconds:.0f}" for row in rows)
+    assert f"| {name.removesuffix(' (b=128)')} | {quoted} |" in text
     lead = cifar.percent["EXACT"] - cifar.percent[name]
     assert 0 <= lead < 2 * np.hypot(cifar["sem"]["EXACT"], cifar["sem"][name])

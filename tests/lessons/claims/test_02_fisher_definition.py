@@ -11,11 +11,6 @@ from ewc_nb import fisher_diagonal
 def live_claims(v):
     the_fisher_is_the_curvature_of_the_divergence(v)
     the_diagonal_misses_how_weights_act_together(v)
-    mostly_right, drawn, flipped = (v["empirical_matrix"](y).diag() for y in v["label_sets"].values())
-    diagonal = v["fisher_matrix"].diag()
-    assert (mostly_right < 0.5 * diagonal).all()
-    assert drawn.tolist() == approx(diagonal.tolist(), rel=0.25)
-    assert (flipped > 2 * diagonal).all()
 
 
 def the_fisher_is_the_curvature_of_the_divergence(v):
@@ -45,5 +40,4 @@ def the_diagonal_misses_how_weights_act_together(v):
 
 
 def test_the_example_of_a_divergence():
-    terms = [0.9 * math.log(0.9 / 0.8), 0.1 * math.log(0.1 / 0.2)]
-    assert [round(value, 3) for value in (*terms, sum(terms))] == [0.106, -0.069, 0.037]
+    assert round(0.9 * math.log(0.9 / 0.8) + 0.1 * math.log(0.1 / 0.2), 3) == 0.037

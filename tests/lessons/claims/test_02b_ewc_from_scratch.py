@@ -3,15 +3,17 @@
 import copy
 import io
 from contextlib import redirect_stdout
+from functools import partial
 from unittest.mock import patch
 
 import nbformat
 import torch
 from pytest import approx
 from torch.nn.functional import cross_entropy
-from torch.nn.utils import parameters_to_vector
+from torch.nn.utils import clip_grad_value_, parameters_to_vector
 
-from ewc_nb import Batched, Empirical, Exact
+from ewc_nb import Batched, Empirical, Exact, fisher_diagonal
+from ewc_nb.course import paper_table
 from ewc_nb.lessons.exercises.checks import judge
 from helpers import lesson
 
@@ -24,6 +26,7 @@ def live_claims(v):
     an_answer_runs_only_if_it_is_right(v)
     the_package_gives_the_same_numbers(v)
     the_penalty_pulls_the_weights_back(v)
+    sgd_diverges_and_adam_hides_it(v)
     assert v["history_theory"][-1][0] == approx(v["history_b"][-1][0], abs=0.1)
     the_taylor_expansion_is_the_poorest_step(v)
 
@@ -57,12 +60,12 @@ def the_taylor_expansion_is_the_poorest_step(v):
     start, end = (parameters_to_vector(v[name].parameters()).detach() for name in ("model_a", "model_b"))
     delta = end - start
     assert v["real_rise"] > 1000 * v["predicted_rise"]
-    near_rise = loss_at(v, start + delta / 10, "task_a") - loss_at(v, start, "task_a")
-    assert 10 < near_rise / (v["predicted_rise"] / 100) < 100
 
-    _, hessian_times = torch.func.vjp(torch.func.grad(lambda theta: loss_at(v, theta, "task_a")), start)
-    (hessian,) = torch.vmap(hessian_times, chunk_size=64)(torch.eye(len(start), device=start.device))
-    assert 0.5 < (hessian.diag() * delta**2).sum() / 2 / v["predicted_rise"] < 2
+    gradient, hessian_times = torch.func.vjp(torch.func.grad(lambda theta: loss_at(v, theta, "task_a")), start)
+    assert v["real_rise"] > 100 * abs(gradient @ delta + delta @ hessian_times(delta)[0] / 2)
+    some_weights = torch.eye(len(start), device=start.device)[::8]
+    (rows,) = torch.vmap(hessian_times, chunk_size=64)(some_weights)
+    assert (rows * some_weights).sum(1).min() < 0  # an entry of the Hessian's diagonal
 
 
 def ewc_remembers_what_the_plain_network_forgets(v):
@@ -80,17 +83,13 @@ def ewc_remembers_what_the_plain_network_forgets(v):
 
 def the_shortcuts_need_a_larger_lambda(v):
     plain_a = v["history_b"][-1][0]
-    for name in ("empirical", "batched"):
-        assert v[f"history_{name}"][-1][0] == approx(plain_a, abs=0.1)
-        assert v["trace"](v[name]) < v["trace"](v["exact"]) / 100
-    for name, lam in (("empirical", 1e6), ("batched", 1e8)):
-        assert min(v["train_with_ewc"](v[name], lam)[-1]) > 0.85
-    on_a, on_b = v["train_with_ewc"](v["exact"], 1e8)[-1]
-    assert on_a > 0.95
-    assert on_b < v["history_exact"][-1][1] - 0.05
+    traces = v["traces"]
+    for name, lam in (("EMPIRICAL", 1e6), ("BATCHED", 1e8)):
+        assert v["histories"][name][-1][0] == approx(plain_a, abs=0.1)
+        assert traces[name] < traces["EXACT"] / 100
+        assert min(v["train_with_ewc"](v["fishers"][name], lam)[-1]) > 0.85
     if v["seed"] == 0:
-        assert on_b == approx(0.86, abs=0.03)
-        assert v["trace"](v["exact"]) / v["trace"](v["batched"]) == approx(45_000, rel=0.2)
+        assert traces["EXACT"] / traces["BATCHED"] == approx(45_000, rel=0.2)
 
 
 def an_answer_runs_only_if_it_is_right(v):
@@ -107,35 +106,57 @@ def an_answer_runs_only_if_it_is_right(v):
 
 def the_package_gives_the_same_numbers(v):
     for name, estimator in (("exact", Exact()), ("empirical", Empirical()), ("batched", Batched(32, shuffle=False))):
-        assert v["difference_from_package"](v[name], estimator) < 1e-3
-        assert v["difference_from_package"](v["our_fisher"](v["model_a"], v["loader_a"], name), estimator) < 1e-3
-    ours = v["our_penalty"](dict(v["model_b"].named_parameters()), v["theta_star"], v["exact"], 1)
-    assert ours.item() == approx(v["predicted_rise"], rel=1e-4)
+        from_package = parameters_to_vector(fisher_diagonal(v["model_a"], v["loader_a"], estimator).values())
+        assert (parameters_to_vector(v[name].values()) - from_package).abs().sum() < 1e-3 * from_package.sum()
     assert v["history_package"][-1] == approx(v["history_exact"][-1], abs=0.025)
 
 
-def test_each_shortcut_is_one_changed_line_away():
-    def body(function):
-        (source,) = [c.source for c in nbformat.read(lesson("02b"), 4).cells if c.source.startswith(f"def {function}(")]
-        lines = [line.partition("#")[0].rstrip() for line in source.splitlines()[1:]]
-        return [line for line in lines if line.startswith(" ")]
+def steps_on_b(v, lam, make_optimizer, largest_gradient=None):
+    """Train on B with EXACT. Returns the weights before and after each step, and the last accuracies."""
+    model = copy.deepcopy(v["model_a"])
+    theta = dict(model.named_parameters())
+    optimizer = make_optimizer(model.parameters())
+    path = [parameters_to_vector(theta.values()).detach()]
+    optimizer.register_step_post_hook(lambda *_: path.append(parameters_to_vector(theta.values()).detach()))
+    if largest_gradient:
+        optimizer.register_step_pre_hook(lambda *_: clip_grad_value_(theta.values(), largest_gradient))
+    history = v["train"](
+        model, v["task_b"], lambda: v["our_penalty"](theta, v["theta_star"], v["exact"], lam), optimizer
+    )
+    return torch.stack(path), history[-1]
 
-    for before, after in (("exact_fisher", "empirical_fisher"), ("empirical_fisher", "batched_fisher")):
-        assert sum(old != new for old, new in zip(body(before), body(after), strict=True)) == 1
+
+def sgd_diverges_and_adam_hides_it(v):
+    sgd = partial(torch.optim.SGD, lr=v["lr"])
+    assert min(v["with_sgd"][1.5][-1]) > 0.8
+    assert max(v["with_sgd"][4][-1]) < 0.25
+    assert steps_on_b(v, v["lambdas"][4], sgd)[0][-1].isnan().any()
+    assert min(*v["history_adam"][-1], *v["history_proximal"][-1]) > 0.8
+
+    path, (on_a, on_b) = steps_on_b(v, 1e8, partial(torch.optim.Adam, lr=0.02))
+    assert path.diff(dim=0).abs().max() < 1.5 * 0.02
+    assert on_a > 0.95
+    assert 0.7 < on_b < v["history_exact"][-1][1] - 0.05
+    if v["seed"] == 0:
+        assert on_b == approx(0.86, abs=0.03)
+    # The control: SGD does not diverge either, if its steps are no larger than Adam's.
+    assert min(steps_on_b(v, v["lambdas"][4], sgd, largest_gradient=0.02 / v["lr"])[1]) > 0.8
 
 
-def test_the_hessian_is_the_gauss_newton_matrix_which_is_the_fisher_and_a_term_with_the_errors():
-    x, y, theta = torch.randn(5, 2).double(), torch.tensor([0, 1, 2, 1, 0]), torch.randn(10).double()
+def test_the_papers_seconds_are_quoted_rightly():
+    (text,) = [cell.source for cell in nbformat.read(lesson("02b"), 4).cells if cell.id == "empirical"]
+    seconds = paper_table("mnist").seconds[["EXACT", "EMPIRICAL", "BATCHED (b=128)", "NO EWC"]]
+    assert "{:.0f} seconds with EXACT, {:.0f} with EMPIRICAL, {:.0f} with BATCHED, and {:.0f} ".format(*seconds) in text
 
-    def z(theta):
-        return (x @ theta[:4].view(2, 2)).tanh() @ theta[4:].view(2, 3)
 
-    p = z(theta).softmax(1)
-    g = torch.func.jacrev(lambda theta: z(theta).log_softmax(1))(theta)
-    jacobian = torch.func.jacrev(z)(theta)
-    fisher = torch.einsum("nc,nci,ncj->ij", p, g, g) / 5
-    middle = p.diag_embed() - p[:, :, None] * p[:, None, :]
-    torch.testing.assert_close(torch.einsum("nci,ncd,ndj->ij", jacobian, middle, jacobian) / 5, fisher)
-    rest = torch.einsum("nc,ncij->ij", p - torch.eye(3)[y], torch.func.hessian(z)(theta)) / 5
-    hessian = torch.func.hessian(lambda theta: cross_entropy(z(theta), y))(theta)
-    torch.testing.assert_close(hessian, fisher + rest)
+def test_one_anchor_is_exact_for_quadratic_losses_and_two_anchors_are_not():
+    curvature, best = torch.tensor([2.0, 3, 5]), torch.tensor([1.0, -4, 7])  # of three tasks' losses in one weight
+
+    def minimum(curvatures, centres):
+        return torch.tensor(curvatures) @ torch.tensor(centres) / sum(curvatures)
+
+    a, b, c = curvature
+    after_b = minimum([a, b], [best[0], best[1]])
+    joint = curvature @ best / curvature.sum()
+    assert minimum([a + b, c], [after_b, best[2]]) == approx(joint)
+    assert minimum([a, b, c], [best[0], after_b, best[2]]) != approx(joint, rel=0.01)
