@@ -50,7 +50,7 @@ def lambda_text(lam: float) -> str:
 
 
 def note_on(row: pd.Series) -> str:
-    """What a reader must know about a row of `best`."""
+    """What a reader must know about a row of `best` or `paired`."""
     notes = []
     if row.get("edge"):
         notes.append("λ at the edge of the grid")
@@ -60,6 +60,8 @@ def note_on(row: pd.Series) -> str:
         notes.append(f"{quantity(int(row.left_out), 'run')} left out to match the seeds")
     if row.get("unmatched"):
         notes.append("lacks some of the others' seeds")
+    if "margin" in row and pd.isna(row.margin) and row.seeds > 1:
+        notes.append("no interval: every seed gave the same difference")
     return "; ".join(notes)
 
 
@@ -77,7 +79,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         "test_sem": ("± its standard error", "{:.2f}".format),
         "half_rise": ("half-rise", "{:z.1f}".format),
         "difference": (f"{table.columns.name or 'difference'} (points)", "{:+z.2f}".format),
-        "margin": ("± 95% interval", "{:.2f}".format),
+        "margin": ("± 95% interval", lambda margin: f"{max(margin, 0.01):.2f}"),  # never rounded down to certainty
         "seeds": ("seeds", "{:.0f}".format),
     }
     text = TextTable(index=table.index.rename(None))

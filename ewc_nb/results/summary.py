@@ -20,6 +20,7 @@ from ewc_nb.engine.estimators import name_of
 from ewc_nb.results.schema import LOOP, NO_EWC, by_task, count_tasks, tasks_scored
 
 HELD_OUT = "held-out accuracy"
+ROUNDING = 1e-4  # in points: accuracies that were computed in float32 can differ by this much for no other reason
 
 
 # Which runs count
@@ -250,6 +251,8 @@ def paired(runs: pd.DataFrame, reference: object = "EXACT") -> pd.DataFrame:
 
     Returns a row for each estimator: the mean `difference` in points, the `margin` of its 95% t interval, and the
     number of `seeds`. If held-out scores chose λ, the differences are on the test set.
+    The margin is NaN if all the seeds give the same difference. An accuracy moves in steps of one example, so that
+    happens by chance with few seeds, and does not mean that a further seed would give it too.
     """
     kept, _ = split_runs(runs)
     reference = find_name(kept, reference)
@@ -258,7 +261,8 @@ def paired(runs: pd.DataFrame, reference: object = "EXACT") -> pd.DataFrame:
     others = scores.drop(columns=[reference, NO_EWC], errors="ignore")
     differences = others.sub(scores[reference], axis=0)
     seeds = differences.count()
-    margin = stats.t.ppf(0.975, seeds - 1) * differences.sem()
+    has_spread = differences.std() > ROUNDING
+    margin = stats.t.ppf(0.975, seeds - 1) * differences.sem().where(has_spread)
     table = pd.DataFrame({"difference": differences.mean(), "margin": margin, "seeds": seeds})
     return table.rename_axis(columns=f"{score} minus {reference}")
 
@@ -285,7 +289,8 @@ def caption_of(kept: pd.DataFrame, left_out: pd.DataFrame) -> str:
 def caption(runs: pd.DataFrame) -> str:
     """A sentence or two for a figure: how many runs and seeds there are, and what is left out of the means.
 
-    runs: one row for each run, as `sweep` and `load_results` return them.
+    runs: one row for each run, as `sweep` and `load_results` return them. Each preset gets sentences of its own.
     """
-    counts = in_means(runs)
-    return caption_of(runs[counts], runs[~counts])
+    if isinstance(runs, pd.DataFrame) and "preset" in runs and runs.preset.nunique() > 1:
+        return " ".join(f"{preset}: {caption(own)}" for preset, own in runs.groupby("preset", sort=False))
+    return caption_of(*split_runs(runs))

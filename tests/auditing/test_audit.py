@@ -1,11 +1,12 @@
 import math
+import re
 
 import pytest
 import torch
 from pytest import approx
 from torch.utils.data import DataLoader, TensorDataset
 
-from ewc_nb import Batched, Empirical, Exact, Sample, audit, convert_lambda, fisher_diagonal
+from ewc_nb import Batched, Empirical, Exact, Sample, Signs, audit, convert_lambda, fisher_diagonal
 from helpers import small_problem, zero_model
 from recipes import IN_THE_WILD, like, recipe
 
@@ -157,3 +158,23 @@ def test_conversion_reports_the_shape_that_is_left():
     converted = convert_lambda(1, model, x, only_weights, Exact())
     assert (converted.lam, converted.shape_difference) == approx((2, 0.5))
     assert "50%" in str(converted)
+
+
+def test_conversion_to_a_random_estimator_averages_its_draws_and_says_how_sure_it_is():
+    """One batch of SIGNS has a trace that is off by about its own size. Its mean is EXACT's."""
+    model, x, _ = small_problem(count=8)
+    results = [convert_lambda(1, model, x, Exact(), Signs(8), seed=seed) for seed in range(2)]
+    assert all(abs(result.lam - 1) < 3.5 * result.standard_error < 0.5 for result in results)
+    assert re.match(r"Use λ = (1|1\.\d|0\.\d\d?) \(± ", str(results[0]))
+    assert convert_lambda(1, model, x, Exact(), Signs(8), seed=0) == results[0]
+
+
+def test_conversion_calls_a_function_that_is_not_random_only_twice():
+    def counted(model, loader):
+        calls.append(loader)
+        return ones(model, loader)
+
+    calls = []
+    model, x, _ = small_problem()
+    assert "±" not in str(convert_lambda(1, model, DataLoader(x), counted, Exact()))
+    assert len(calls) == 2

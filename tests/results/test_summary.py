@@ -42,6 +42,22 @@ def test_summaries_against_plain_arithmetic(runs):
     assert half_rise(pd.DataFrame({"lam": [1, 10, 100], "percent": [80, 84, 100]}), 80) == approx(1.375)
 
 
+@pytest.mark.parametrize(("spread", "shown"), [(0, ""), (1e-8, ""), (5e-6, "0.01"), (0.01, "6.35")])
+def test_two_seeds_never_claim_a_certain_difference(runs, spread, shown):
+    two = runs.query("seed < 2 and lam == 10 and estimator in ['EXACT', 'SAMPLE']")
+    gain = (two.estimator == "SAMPLE") * (0.02 + spread * two.seed)
+    row = readable(paired(two.assign(accuracy=0.7 + 0.1 * two.seed + gain))).loc["SAMPLE"]
+    assert row["± 95% interval"] == shown
+    assert ("no interval" in row.get("note", "")) == (shown == "")
+
+
+def test_a_caption_describes_each_preset_apart(runs):
+    few, mnist = runs.query("seed < 2"), load_results("mnist")
+    assert caption(pd.concat([few, mnist])) == f"digits: {caption(few)} mnist: {caption(mnist)}"
+    with pytest.raises(ValueError, match="mix normalised and plain"):
+        caption(pd.concat([few, few.assign(normalize=True)]))
+
+
 def test_an_unfinished_seed_moves_no_mean_and_is_named(runs):
     whole = runs.query("seed < 3")
     pooled = runs.query("seed < 3 or (seed == 4 and estimator == 'EXACT')")

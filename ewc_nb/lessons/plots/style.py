@@ -18,10 +18,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 from PIL import Image
+from torch.utils._pytree import tree_map_only
 
-from ewc_nb.engine.estimators import Batched, Empirical, Exact, Sample, Signs
-from ewc_nb.engine.inputs import map_tensors
-from ewc_nb.experiments.experiment import SHUFFLED, UNIFORM
 from ewc_nb.results.schema import NO_EWC
 from ewc_nb.results.summary import without_size
 
@@ -32,14 +30,14 @@ OLD = "#332288"  # this and the next are for tasks, and differ from the estimato
 NEW = "#AA4499"
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and a violet that is darker than any of them.
 LOOKS = {
-    Exact.family: ("#0072B2", "o"),
-    f"{Exact.family} (n": ("#56B4E9", "s"),
-    Sample.family: ("#009E73", "^"),
-    Empirical.family: ("#E69F00", "D"),
-    Batched.family: ("#D55E00", "v"),
-    Signs.family: ("#5D3A9B", "p"),
-    UNIFORM.family: ("#000000", "P"),
-    SHUFFLED.family: ("#CC79A7", "X"),
+    "EXACT": ("#0072B2", "o"),
+    "EXACT (n": ("#56B4E9", "s"),
+    "SAMPLE": ("#009E73", "^"),
+    "EMPIRICAL": ("#E69F00", "D"),
+    "BATCHED": ("#D55E00", "v"),
+    "SIGNS": ("#5D3A9B", "p"),
+    "UNIFORM": ("#000000", "P"),
+    "SHUFFLED": ("#CC79A7", "X"),
 }
 OTHER_COLOURS = ("#332288", "#999933", "#AA4499", "#882255", "#44AA99", "#8C510A")
 OTHER_MARKERS = "*<>hdP8"
@@ -77,7 +75,7 @@ def plot_function(plot: Callable[..., Figure]) -> Callable[..., Figure]:
 
     @wraps(plot)
     def with_cpu_tensors(*args: Any, alt: str = "", **kwargs: Any) -> Figure:
-        moved, by_keyword = map_tensors(lambda t: t.detach().cpu(), (args, kwargs))
+        moved, by_keyword = tree_map_only(torch.Tensor, lambda t: t.detach().cpu(), (args, kwargs))
         with torch.device("cpu"):
             fig = plot(*moved, **by_keyword)
         if alt:
