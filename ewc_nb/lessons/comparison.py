@@ -18,7 +18,7 @@ Fisher = Mapping[str, Tensor]
 
 PIECE = 2**16  # entries at a time, which fit into the processor's cache
 MOST_POINTS = 10_000  # in a scatter plot
-MOST_TILES = 128  # along each side of a heat map
+MOST_TILES = 160  # along each side of a heat map
 ROUNDING = 1e-3  # two shares that differ by less than this fraction count as equal
 
 
@@ -224,7 +224,11 @@ def heat_map(tensor: Tensor) -> HeatMap:
     cube = tensor.detach().reshape(rows, columns, depth)
     down = math.ceil(rows / MOST_TILES)
     across = math.ceil(columns / MOST_TILES)
-    tiles = torch.stack([on_cpu(block).mean(0) for block in cube.split(down)])
+    blocks = cube.split(down)
+    # Made in advance: small results kept between the large, freed blocks would stop their memory from being reused.
+    tiles = torch.empty(len(blocks), columns, depth, dtype=torch.float64, device="cpu")
+    for row, block in enumerate(blocks):
+        tiles[row] = on_cpu(block).mean(0)
     if columns * depth <= MOST_TILES:
         return HeatMap(tiles.flatten(1), axes, (rows, columns), (down, 1), down)
     tiles = torch.stack([block.mean((1, 2)) for block in tiles.split(across, dim=1)], dim=1)

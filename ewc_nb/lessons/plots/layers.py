@@ -1,19 +1,21 @@
 """Two Fishers of any model: every tensor at a glance, and the weights of one tensor."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colorbar import Colorbar
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from ewc_nb.lessons.comparison import MOST_POINTS, ROUNDING, Comparison, HeatMap
-from ewc_nb.lessons.plots.style import DARK, GREY, distinct_looks, figure, log_axis, three_digits
+from ewc_nb.lessons.plots.style import DARK, GREY, blank_figure, distinct_looks, figure, log_axis, three_digits
 
 MOST_NAMES = 24  # beside the rows. With more tensors, blocks of them are named.
 LONGEST_NAME = 34
@@ -28,8 +30,8 @@ def verbatim(name: str) -> str:
 
 
 def percent(share: float) -> str:
-    """A share with two or three digits, however small it is."""
-    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+    """A share with two digits, however small it is."""
+    return f"{share:.0%}" if share >= 0.0995 else f"{100 * share:.2g}%"
 
 
 def colours_of(a: str, b: str) -> tuple[str, str]:
@@ -92,6 +94,17 @@ def draw_ratios(ax: Axes, comparison: Comparison, size: float) -> None:
         ax.tick_params("x", which="minor", labelbottom=False)
 
 
+def number_bars(ax: Axes, tips: list[tuple[float, int]], rows: int) -> None:
+    """Write #1, #2 and so on at the tips of these bars, longest first. Bars too close for two labels share one."""
+    labels: dict[tuple[float, int], str] = {}
+    for rank, tip in enumerate(tips, 1):
+        close = [other for other in labels if abs(other[1] - tip[1]) < rows / (1.3 * MOST_NAMES)]
+        place = close[0] if close and close[0][0] - tip[0] < tips[0][0] / 3 else tip
+        labels[place] = f"{labels.get(place, '')} #{rank}"
+    for place, label in labels.items():
+        ax.text(*place, label, va="center", fontsize=9, in_layout=False)
+
+
 def verdict(comparison: Comparison, a: str, b: str) -> str:
     return (
         f"Scale: the trace of {a} is {three_digits(comparison.trace_ratio)} times that of {b}. λ can make up for that."
@@ -129,9 +142,7 @@ def plot_layers(comparison: Comparison, a: str, b: str) -> Figure:
     draw_ratios(ratios, comparison, size=7 if len(layers) <= MOST_NAMES else 4)
     draw_bars(inside, layers["shape_difference"], GREY)
     draw_bars(parts, layers["part"], DARK)
-    for rank, (name, part) in enumerate(causes["part"].items(), 1):
-        place = (part, layers.index.get_loc(name))
-        parts.annotate(f"#{rank}", place, (3, 0), textcoords="offset points", va="center", fontsize=9)
+    number_bars(parts, [(part, layers.index.get_loc(name)) for name, part in causes["part"].items()], len(layers))
 
     inside.set_xlim(0, 1)
     parts.set_xlim(0, max(1.3 * layers["part"].max(), 0.01))
@@ -154,20 +165,31 @@ def plot_layers(comparison: Comparison, a: str, b: str) -> Figure:
 # The weights
 
 
-def draw_cloud(ax: Axes, x: Tensor, y: Tensor, a: str, b: str, trace_ratio: float | None = None) -> None:
+def draw_cloud(
+    ax: Axes,
+    x: Tensor,
+    y: Tensor,
+    a: str,
+    b: str,
+    trace_ratio: float | None = None,
+    named: Sequence[tuple[float, float]] = (),
+) -> None:
     """A dot for each weight at which neither x nor y is zero, on equal logarithmic axes named a and b."""
     both = (x > 0) & (y > 0)
     title = f"{len(x):,} weights at random" if len(x) == MOST_POINTS else "A dot for each weight"
     if not both.all():
-        title += f"\n({percent((~both).double().mean().item())} have a zero, and no dot)"
+        in_both, in_one = (percent(zero.double().mean().item()) for zero in (x + y == 0, (x == 0) ^ (y == 0)))
+        title += f"\nnot shown: {in_both} zero in both, {in_one} in one"
     ax.set_title(title, fontsize=10)
     ax.set(xlabel=verbatim(a), ylabel=verbatim(b))
     if not both.any():
         ax.set(xticks=[], yticks=[])
         return
     points = np.stack([x[both].numpy(), y[both].numpy()])
-    low = np.quantile(points, 0.01, axis=1).min() / 2  # the smallest few would take most of the room
-    high = points.max() * 4
+    # Of many points, the smallest few would take most of the room.
+    low = np.quantile(points, 0.03 if points.shape[1] > 200 else 0) / 2
+    rings = np.array([pair for pair in named if min(pair) > 0]).reshape(-1, 2)
+    high = rings.max(initial=points.max()) * 4
     log_axis(ax.xaxis, most=4)
     log_axis(ax.yaxis, most=4)
     ax.tick_params(which="minor", labelbottom=high < 15 * low, labelleft=high < 15 * low)
@@ -179,8 +201,22 @@ def draw_cloud(ax: Axes, x: Tensor, y: Tensor, a: str, b: str, trace_ratio: floa
     if trace_ratio is not None:
         label = f"ratio of the model's\ntraces, {three_digits(trace_ratio)}"
         ax.plot(ends, ends / trace_ratio, "--", color=DARK, linewidth=1, label=label)
+    if len(rings):
+        ax.plot(*rings.T, "o", color=DARK, markerfacecolor="none", label="differ most")
     corner = "upper left" if np.median(points[0] / points[1]) >= 1 else "lower right"
     ax.legend(frameon=False, loc=corner, handlelength=1.4, borderaxespad=0.1, fontsize=9)
+
+
+def cloud_and_maps(height: float) -> tuple[Figure, Axes, list[Axes]]:
+    """A figure with axes for a cloud and for three heat maps. Their places are fixed, since a layout takes long."""
+    fig = blank_figure(9, height, dpi=130)
+
+    def add_axes(left: float, bottom: float, width: float, tall: float) -> Axes:  # in inches
+        return fig.add_axes((left / 9, bottom / height, width / 9, tall / height))
+
+    cloud = add_axes(0.8, 0.55, 2.45, 2.45)
+    cloud.spines[["top", "right"]].set_visible(False)
+    return fig, cloud, [add_axes(left, 1.35, 1.55, 1.65) for left in (4.0, 5.65, 7.35)]
 
 
 def draw_shares(axes: Sequence[Axes], shares: Sequence[Any], a: str, b: str, of: str, **image: Any) -> None:
@@ -195,10 +231,9 @@ def draw_shares(axes: Sequence[Axes], shares: Sequence[Any], a: str, b: str, of:
     for ax, share, name, colour in zip(axes, shares, (a, b), colours_of(a, b), strict=False):
         drawn = ax.imshow(share, "Purples", interpolation="nearest", **scale, **image)
         ax.set_facecolor(ZERO)
-        ax.set_title(verbatim(name), fontsize=10, color=colour)
-    fig: Any = axes[0].figure
+        ax.set_title(textwrap.fill(verbatim(name), 18), fontsize=10, color=colour)
     label = f"{of} (grey: 0)" if logarithmic and any((share == 0).any() for share in shares) else of
-    bar = fig.colorbar(drawn, ax=axes[:2], location="bottom", label=label, aspect=25)
+    bar = Colorbar(axes[0].inset_axes((0, -0.37, 2.06, 0.07)), drawn, orientation="horizontal", label=label)
     if logarithmic:
         log_axis(bar.ax.xaxis, most=4)
         bar.ax.minorticks_off()
@@ -211,20 +246,29 @@ def draw_shares(axes: Sequence[Axes], shares: Sequence[Any], a: str, b: str, of:
     limit = max(np.quantile(np.abs(difference), 0.995), np.abs(difference).max() / 20, high * ROUNDING)
     drawn = axes[2].imshow(difference, "RdBu", vmin=-limit, vmax=limit, interpolation="nearest", **image)
     axes[2].set_title("first − second", fontsize=10)
-    bar = fig.colorbar(drawn, ax=axes[2], location="bottom", label="percentage points", aspect=12)
-    bar.set_ticks([-0.75 * limit, 0.75 * limit], labels=[f"{sign}{75 * limit:.2g}" for sign in "−+"])
-    for ax in axes:
-        ax.spines[:].set_visible(True)
+    bar = Colorbar(axes[2].inset_axes((0, -0.37, 1, 0.07)), drawn, orientation="horizontal", label="percentage points")
+    bar.set_ticks(
+        [-0.6 * limit, 0.6 * limit], labels=[sign + three_digits(float(f"{60 * limit:.2g}")) for sign in "−+"]
+    )
 
 
 def plot_tensor(
-    title: str, points: tuple[Tensor, Tensor], shares: Sequence[HeatMap], a: str, b: str, trace_ratio: float
+    title: str,
+    points: tuple[Tensor, Tensor],
+    named: list[tuple[float, float]],
+    shares: Sequence[HeatMap],
+    a: str,
+    b: str,
+    trace_ratio: float,
 ) -> Figure:
-    """One tensor's weights: a against b, and each one's share of the tensor's trace in the tensor's own shape."""
-    fig, (cloud, *maps) = figure(4, height=4, width=9, width_ratios=[1.7, 1, 1, 1])
+    """One tensor's weights: a against b, and each one's share of the tensor's trace in the tensor's own shape.
+
+    named: the values of the weights that differ most. Each gets a ring, also if it is not among the points.
+    """
+    fig, cloud, maps = cloud_and_maps(height=4)
     fig.set_label(f"A cloud of weights, {a} against {b}, and three heat maps. {' '.join(title.split())}")
     fig.suptitle(title.replace("$", r"\$"), fontsize=11)
-    draw_cloud(cloud, *points, a, b, trace_ratio)
+    draw_cloud(cloud, *points, a, b, trace_ratio, named)
 
     layout = shares[0]
     (rows, columns), (down, across) = layout.size, layout.step
@@ -232,7 +276,7 @@ def plot_tensor(
     extent = (-0.5, np.ceil(columns / across) * across - 0.5, np.ceil(rows / down) * down - 0.5, -0.5)
     of = "share of the tensor's trace"
     if layout.entries_in_a_tile > 1:
-        of += f",\nin means of {layout.entries_in_a_tile:,} neighbours"
+        of = f"mean share of the tensor's trace,\nin blocks of {layout.entries_in_a_tile:,} weights"
     draw_shares(maps, [share.tiles.numpy() for share in shares], a, b, of, extent=extent, aspect="auto")
     for ax in maps:
         ax.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5), xticks=[], yticks=[])

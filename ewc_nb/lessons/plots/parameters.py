@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ewc_nb.lessons.comparison import Fisher, on_cpu, sample_pairs
 from ewc_nb.lessons.plots.charts import draw_row
-from ewc_nb.lessons.plots.layers import ZERO, draw_cloud, draw_shares
+from ewc_nb.lessons.plots.layers import ZERO, cloud_and_maps, draw_cloud, draw_shares
 from ewc_nb.lessons.plots.style import DARK, GREY, figure, log_axis, look, plot_function, three_digits
 
 Fishers = Mapping[str, Fisher]
@@ -151,7 +151,7 @@ def frame_image(ax: Axes, title: str, estimator: str = "") -> None:
 
 def plot_pixels(fishers: Fishers, a: str, b: str, trace_ratio: float) -> Figure:
     """The cloud of all the weights under the estimators a and b, and their first layer's shapes on the pixel grid."""
-    fig, (cloud, *maps) = figure(4, height=3.3, width=9, width_ratios=[1.7, 1, 1, 1])
+    fig, cloud, maps = cloud_and_maps(height=3.5)
     points = sample_pairs((tensor, fishers[b][name]) for name, tensor in fishers[a].items())
     draw_cloud(cloud, *points, a, b, trace_ratio)
     shares = [pixel_shares(fishers[name]) for name in (a, b)]

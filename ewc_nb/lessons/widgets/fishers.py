@@ -80,8 +80,9 @@ class Views:
             summary = f"It holds {share} of {a}. The ratio of its traces is {three_digits(traces[0] / traces[1])}."
         maps = map(heat_map, (x, y))
         shares = [replace(m, tiles=m.tiles / (trace or 1.0)) for m, trace in zip(maps, traces, strict=True)]
-        title = f"{name}, {' × '.join(map(str, x.shape)) or 'one number'}\n{summary}"
-        return plot_tensor(title, sample_pairs([(x, y)]), shares, a, b, self.trace_ratio(a, b))
+        title = f"{name}, of shape {tuple(x.shape)}\n{summary}"
+        named = [(entry.share_a * traces[0], entry.share_b * traces[1]) for entry in found]
+        return plot_tensor(title, sample_pairs([(x, y)]), named, shares, a, b, self.trace_ratio(a, b))
 
 
 def layer_menu(fisher: Fisher) -> Any:

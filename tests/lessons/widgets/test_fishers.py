@@ -111,8 +111,8 @@ def test_a_heat_map_keeps_each_entry_in_its_place():
     assert torch.equal(heat_map(kernels).tiles, kernels.double().flatten(1))
     large = torch.rand(1, 1000, 300, 2)
     found = heat_map(large)
-    assert (found.axes, found.step) == ([1, 2, 3], (8, 3))
-    assert found.tiles[5, 7] == approx(large[0, 40:48, 21:24].mean())
+    assert (found.axes, found.step) == ([1, 2, 3], (7, 2))
+    assert found.tiles[5, 7] == approx(large[0, 35:42, 14:16].mean())
 
 
 def test_the_cloud_pairs_each_weight_with_itself():
