@@ -1,12 +1,16 @@
-"""The time that a move takes in the kernel: python benchmarks/widgets.py"""
+"""The time that a move takes in the kernel: python benchmarks/widgets.py (Linux)"""
 
+import resource
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from statistics import median
 
 import torch
 
 from ewc_nb.course import (
     EWC,
+    FisherExplorer,
     ForgettingWall,
     SweepWidget,
     get_preset,
@@ -43,8 +47,31 @@ def wall():
     report("another task", median(milliseconds(panel, "task", range(4))), unit=" ms")
 
 
+def large_model():
+    """FisherExplorer on three random Fishers of distilgpt2's shapes, in a process whose peak memory is its own."""
+    shapes = {"embedding.weight": (50257, 768), "positions.weight": (1024, 768)}
+    for block in range(6):
+        for name, shape in {"qkv": (768, 2304), "out": (768, 768), "up": (768, 3072), "down": (3072, 768)}.items():
+            shapes |= {f"h.{block}.{name}.weight": shape, f"h.{block}.{name}.bias": shape[1:]}
+    fishers = {label: {name: torch.rand(shape).square_() for name, shape in shapes.items()} for label in "abc"}
+    count = sum(tensor.numel() for tensor in fishers["a"].values())
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    opened = []
+    opening = seconds(lambda: opened.append(FisherExplorer(fishers)))
+    (explorer,) = opened
+    print(f"FisherExplorer on {count / 1e6:.0f} million parameters: it opens in {opening:.1f} s")
+    report("another pair of Fishers", max(milliseconds(explorer, "b", [2, 0])), at_most=1000, unit=" ms")
+    largest, *others = milliseconds(explorer, "layer", range(1, 9))
+    report("the embedding, 39 million", largest, at_most=1000, unit=" ms")
+    report("another tensor, slowest", max(others), at_most=1000, unit=" ms")
+    further = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    report("further memory, of one Fisher", further / (4 * count), at_most=1)
+
+
 if __name__ == "__main__":
     header()
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        pool.submit(large_model).result()
     wall()
     times = milliseconds(SweepWidget("digits", out=None), "lam", range(14))
     report("the λ slider, median", median(times), unit=" ms")
