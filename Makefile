@@ -24,10 +24,10 @@ test-slow: .venv/.dev
 
 test-all: test test-slow
 
+# The timings come first, and neither part is skipped if the other fails.
 gpu: .venv/.dev
 	$(BIN)/python -c 'from ewc_nb.experiments.devices import get_device; get_device("$(DEVICE)")'
-	$(PYTEST) -m gpu --device $(DEVICE)
-	$(BIN)/python benchmarks/gpu.py $(DEVICE)
+	$(BIN)/python benchmarks/gpu.py $(DEVICE); timed=$$?; $(PYTEST) -m gpu --device $(DEVICE) && exit $$timed
 
 notebooks: .venv/.dev
 	$(BIN)/python scripts/refresh_notebooks.py

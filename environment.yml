@@ -9,6 +9,7 @@ dependencies:
   - pytorch>=2.6
   - torchvision>=0.21
   - beautifulsoup4>=4.12
+  - cloudpickle>=3
   - filelock>=3.12
   - ipykernel>=6
   - ipywidgets>=7.7

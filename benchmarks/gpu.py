@@ -7,12 +7,12 @@ import sys
 import time
 from concurrent.futures import CancelledError
 
-from ewc_nb.experiments.data import MissingData, load_data
+from ewc_nb.experiments.data import load_data
 from ewc_nb.experiments.devices import describe_device, get_device
 from ewc_nb.experiments.presets import PRESETS
-from ewc_nb.sweeps.schedule import count_steps
-from ewc_nb.sweeps.sweep import choose_runs
-from ewc_nb.sweeps.workers import train_locally
+from ewc_nb.sweeps.choosing import choose_runs
+from ewc_nb.sweeps.runs import Listener, count_steps
+from ewc_nb.sweeps.threads import train_locally
 from timing import header
 
 LIMIT = 60  # seconds for each preset
@@ -35,11 +35,11 @@ def time_a_seed(preset, device):
             raise CancelledError
 
     try:
-        train_locally(preset, data, 5, runs, lambda rows: None, count, begin)
+        train_locally(preset, data, runs, Listener(lambda rows: None, count, begin))
     except CancelledError:
         # The first task trains one network, so its pace is left out once the stacks have begun.
         since, before = (shared_until, preset.steps) if steps > preset.steps else (start, 0)
-        rest = (time.perf_counter() - since) / (steps - before) * (count_steps(preset, 5, runs) - steps)
+        rest = (time.perf_counter() - since) / (steps - before) * (count_steps(preset, data.sizes, runs) - steps)
         return len(runs), LIMIT + rest, f"extrapolated from the first {LIMIT} s"
     return len(runs), time.perf_counter() - start, "measured"
 
@@ -53,8 +53,8 @@ if __name__ == "__main__":
     for name, preset in PRESETS.items():
         try:
             runs, seconds, how = time_a_seed(preset, device)
-        except MissingData as error:
-            print(f"{name}: not timed. {error}")
+        except Exception as error:  # the other presets are still worth timing
+            print(f"{name}: not timed. {error!r}")
             continue
         print(f"{name} on {describe_device(device)}: {seconds:,.1f} s for a seed's {runs} runs ({how}), ", end="")
         print(f"so {seconds / 2:,.1f} min for 30 seeds", flush=True)

@@ -10,13 +10,14 @@ from torchvision.datasets import MNIST
 from torchvision.transforms import ToTensor
 
 from ewc_nb import sweep
-from ewc_nb.experiments.data import data_folder, load_data
+from ewc_nb.experiments.data import load_data
+from ewc_nb.experiments.downloads import data_folder
 from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.tasks import split_tasks
-from ewc_nb.sweeps.runs import Run, first_task, later_tasks
-from ewc_nb.sweeps.sweep import choose_runs
-from ewc_nb.sweeps.workers import train_locally
+from ewc_nb.sweeps.choosing import choose_runs
+from ewc_nb.sweeps.runs import Listener, Run, first_task, later_tasks
+from ewc_nb.sweeps.threads import train_locally
 from timing import fastest, header, report, seconds
 
 
@@ -83,7 +84,7 @@ def mnist(shorten):
 
     def ours(lambdas):
         rows, runs = [], choose_runs(preset, 1, "exact", lambdas, False)[1:]  # not the one without EWC
-        train_locally(preset, data, 5, runs, rows.extend, lambda steps: None)
+        train_locally(preset, data, runs, Listener(rows.extend))
         scores["ours"] = next(row["accuracy"] for row in rows if row["lam"] == 1e5)
 
     usual = seconds(lambda: scores.update(usual=usual_run(preset, 1e5, shorten)))

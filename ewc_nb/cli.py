@@ -68,7 +68,7 @@ def run_sweep(args: argparse.Namespace) -> None:
 
 
 def run_download(args: argparse.Namespace) -> None:
-    from ewc_nb.experiments.data import DATASETS, data_folder, download
+    from ewc_nb.experiments.downloads import DATASETS, data_folder, download
 
     unknown = set(args.datasets) - set(DATASETS)
     if unknown:

@@ -3,6 +3,7 @@
 from ewc_nb.auditing.conversion import convert_lambda
 from ewc_nb.auditing.inference import audit
 from ewc_nb.core import loops
+from ewc_nb.core.training import accuracy, batches, train_run, train_task
 from ewc_nb.engine.diagonal import fisher_diagonal
 from ewc_nb.engine.estimators import Batched, Empirical, Exact, Sample, Signs, trace
 from ewc_nb.engine.penalty.ewc import EWC
@@ -10,7 +11,6 @@ from ewc_nb.experiments.devices import get_device
 from ewc_nb.experiments.experiment import Experiment, TrainingLoop
 from ewc_nb.experiments.presets import get_preset
 from ewc_nb.experiments.snapshots import setup, take_snapshots, trained
-from ewc_nb.experiments.training import accuracy, batches, train_run, train_task
 from ewc_nb.lessons.comparison import compare_layers
 from ewc_nb.lessons.exercises.checks import check
 from ewc_nb.lessons.exercises.mysteries import MYSTERIES

@@ -1,12 +1,14 @@
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import standin
-from ewc_nb.experiments.data import data_folder
+from ewc_nb.engine.isolation import full_precision
 from ewc_nb.experiments.devices import available_devices
+from ewc_nb.experiments.downloads import data_folder
 
 NEEDS = {
     "data": (
@@ -23,17 +25,19 @@ QUIET = [
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cuda", help="for the tests marked gpu: cuda, mps, standin and so on")
+    parser.addoption("--device", help="for the tests marked gpu: cuda, mps, standin and so on")
 
 
 def pytest_configure(config):
+    if not (config.option.device or "").startswith("cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # so that the tests are the same on a machine with a card
     if config.option.device == "standin" and standin.COMPILER:
         standin.register()
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        name = metafunc.config.option.device
+        name = metafunc.config.option.device or "none"
         metafunc.parametrize(
             "device", [name, "standin-without-float64"] if name == "standin" else [name], indirect=True
         )
@@ -54,16 +58,21 @@ def pytest_runtest_setup(item):
         if item.get_closest_marker(marker) and not present():
             missing(reason, required=marker != "conda")
     name = item.config.option.device
+    if item.get_closest_marker("gpu") and name is None:
+        pytest.skip("needs a second device: run `make gpu`")
     if item.get_closest_marker("gpu") and name not in available_devices():
-        missing("the stand-in device needs g++" if name == "standin" else f"there is no {name} device", name != "cuda")
+        missing("the stand-in device needs g++" if name == "standin" else f"there is no {name} device", required=True)
 
 
 @pytest.fixture
-def device(request):
+def device(request, monkeypatch):
     name, _, lacks = request.param.partition("-")
     if name == "standin":
         standin.configure(float64=not lacks)
-    return name
+    # By default cuDNN keeps three digits, and may add in any order. Training amplifies both past the tests' tolerances.
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    with full_precision if name == "cuda" else nullcontext():
+        yield name
 
 
 @pytest.fixture(autouse=True)

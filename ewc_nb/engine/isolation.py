@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ewc_nb.core.seeds import derive_seed as derive_seed
+from ewc_nb.core.seeds import generator_for as generator_for
 from ewc_nb.engine.calling import WRAPPERS
 
 GLOBAL_RANDOM_STATE = threading.RLock()
@@ -18,23 +20,15 @@ GLOBAL_RANDOM_STATE = threading.RLock()
 # The random state
 
 
-def derive_seed(seed: int, *purpose: object) -> int:
-    """An unrelated seed for each purpose, so that no stream of draws depends on another's length."""
-    return random.Random("/".join(map(str, (seed, *purpose)))).getrandbits(32)
-
-
-def generator_for(seed: int, *purpose: object) -> torch.Generator:
-    """A generator on the CPU for this purpose alone, seeded as in `derive_seed`."""
-    return torch.Generator().manual_seed(derive_seed(seed, *purpose))
-
-
 def seed_accelerators(undo: ExitStack, seed: int) -> None:
-    """Seed the accelerators that are in use. Asking for another card's state would start it."""
+    """Seed the accelerators. One that has not started is not started here: torch keeps the seed until it does."""
     for backend in (torch.cuda, torch.xpu):
         if backend.is_initialized():
             for index in range(backend.device_count()):
                 undo.callback(backend.set_rng_state, backend.get_rng_state(index), index)
-            backend.manual_seed_all(seed)
+        else:  # it has drawn nothing, so its state is the seed that torch.manual_seed gives every device
+            undo.callback(backend.manual_seed_all, torch.initial_seed())
+        backend.manual_seed_all(seed)
     if torch.backends.mps.is_available():
         undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         torch.mps.manual_seed(seed)
@@ -48,8 +42,8 @@ def seeded(seed: int | None) -> Iterator[None]:
             seed = derive_seed(seed, "global")
             stack.enter_context(GLOBAL_RANDOM_STATE)
             stack.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.default_generator.manual_seed(seed)
             seed_accelerators(stack, seed)
+            torch.default_generator.manual_seed(seed)
             stack.callback(random.setstate, random.getstate())
             random.seed(seed)
             numpy = sys.modules.get("numpy")

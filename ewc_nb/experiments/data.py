@@ -1,167 +1,24 @@
-"""The presets' images: download them ahead of time, and read them."""
+"""The presets' images: read them from the data folder."""
 
 import hashlib
-import os
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from platformdirs import user_cache_path
 from torch import Tensor
 
+from ewc_nb.core.tasks import Pair
+from ewc_nb.experiments.downloads import data_folder, require_data
 from ewc_nb.experiments.experiment import Experiment
-from ewc_nb.experiments.tasks import Data, Pair, own_data, split_tasks
+from ewc_nb.experiments.tasks import Data, split_tasks, users_data
 
-OnBytes = Callable[[str, int, int], None]  # told a file's name, its bytes so far and its size; may raise to stop
-
-DATASETS = ("mnist", "cifar10")
-MEGABYTES = {"mnist": 12, "cifar10": 170}
-TIMEOUT = 30.0  # seconds of silence
-MNIST_FILES = {  # unpacked, in MNIST/raw
-    "train-images-idx3-ubyte": "6bbc9ace898e44ae57da46a324031adb",
-    "train-labels-idx1-ubyte": "a25bea736e30d166cdddb491f175f624",
-    "t10k-images-idx3-ubyte": "2646ac647ad5339dbf082846283269ea",
-    "t10k-labels-idx1-ubyte": "27ae3e4e09519cfbb04c329615203637",
-}
 CLASSES = 10  # in each of the three data sets
+CIFAR_MEANS = (0.4914, 0.4822, 0.4465)  # of red, green and blue, as the paper's code has them
+CIFAR_DEVIATIONS = (0.2470, 0.2435, 0.2616)
 PARTS = ("train", "test")
 DIGITS_PER_CLASS = 128  # so that BATCHED has no short last batch, which would dominate with so few examples
-
-
-# Downloading
-
-
-class MissingData(FileNotFoundError):
-    """A data set is missing or damaged. A widget offers to download it, and the message tells anyone else how."""
-
-    def __init__(self, dataset: str, state: str, paths: list[Path]) -> None:
-        self.dataset = dataset
-        self.state = state
-        self.paths = paths
-        # Not the command `ewc-nb`, which is only found while its environment is active.
-        python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-        super().__init__(self.advice(f"Run `{python} -m ewc_nb download {dataset}`"))
-
-    def __reduce__(self) -> tuple[Any, ...]:  # for the way back from a cluster's worker
-        return type(self), (self.dataset, self.state, self.paths)
-
-    def advice(self, remedy: str) -> str:
-        return (
-            f"The {self.dataset} data is {self.state}. {remedy}, or put {', '.join(p.name for p in self.paths)} in "
-            f"{self.paths[0].parent}. EWC_NB_DATA names another data folder."
-        )
-
-
-@dataclass(frozen=True)
-class Archive:
-    """One file to download."""
-
-    urls: tuple[str, ...]
-    md5: str
-    path: Path
-    contents: dict[Path, str]  # the checksum of each unpacked file
-
-
-def data_folder() -> Path:
-    return Path(os.environ.get("EWC_NB_DATA") or user_cache_path("ewc-nb")).expanduser()
-
-
-def archives(dataset: str) -> list[Archive]:
-    """Where torchvision gets the data and keeps it. Its own downloader has no time-out."""
-    from torchvision.datasets import CIFAR10, MNIST
-
-    if dataset == "mnist":
-        raw = data_folder() / "MNIST" / "raw"
-        return [
-            Archive(
-                tuple(m + name for m in MNIST.mirrors),
-                md5,
-                raw / name,
-                {raw / name[:-3]: MNIST_FILES[name[:-3]]},
-            )
-            for name, md5 in MNIST.resources
-        ]
-    files = [*CIFAR10.train_list, *CIFAR10.test_list, (CIFAR10.meta["filename"], CIFAR10.meta["md5"])]
-    contents = {data_folder() / CIFAR10.base_folder / name: md5 for name, md5 in files}
-    return [Archive((CIFAR10.url,), CIFAR10.tgz_md5, data_folder() / CIFAR10.filename, contents)]
-
-
-def unpacked(archive: Archive) -> bool:
-    """Whether the files are there and right, after unpacking an archive that someone put in place."""
-    from torchvision.datasets.utils import check_integrity, extract_archive
-
-    if all(check_integrity(path, md5) for path, md5 in archive.contents.items()):
-        return True
-    if not check_integrity(archive.path, archive.md5):
-        return False
-    extract_archive(archive.path)
-    return all(check_integrity(path, md5) for path, md5 in archive.contents.items())
-
-
-def require_data(dataset: str) -> None:
-    """Raise MissingData unless the data set is in the data folder, and intact."""
-    lacking = [archive for archive in archives(dataset) if not unpacked(archive)]
-    if lacking:
-        damaged = any(path.exists() for archive in lacking for path in [archive.path, *archive.contents])
-        raise MissingData(dataset, "damaged" if damaged else "missing", [archive.path for archive in lacking])
-
-
-@dataclass
-class ReportedProgress:
-    """What pooch takes for a progress bar. It passes each step on to `on_bytes`."""
-
-    name: str
-    on_bytes: OnBytes
-    total: int = 0  # pooch sets it
-    done: int = 0
-
-    def update(self, count: int) -> None:
-        self.done = min(self.done + count, self.total)
-        self.on_bytes(self.name, self.done, self.total)
-
-    def reset(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-def fetch(url: str, archive: Archive, on_bytes: OnBytes | None) -> None:
-    """Download one archive. It gets its name only once it is whole and its checksum is right."""
-    import pooch
-
-    pooch.get_logger().setLevel("WARNING")  # or it would also print a line under the widget
-    name = archive.path.name
-    progress = True if on_bytes is None else ReportedProgress(name, on_bytes)
-    downloader = pooch.HTTPDownloader(progress, timeout=TIMEOUT)
-    pooch.retrieve(url, f"md5:{archive.md5}", name, archive.path.parent, downloader=downloader)
-
-
-def download(dataset: str, on_bytes: OnBytes | None = None) -> None:
-    """Get what is missing or damaged, and verify the rest. `on_bytes` takes the place of the progress bar."""
-    for archive in archives(dataset):
-        if unpacked(archive):
-            continue
-        causes = []
-        for url in archive.urls:
-            try:
-                fetch(url, archive, on_bytes)
-                break
-            except (OSError, ValueError) as error:  # the ValueError is for a wrong checksum
-                causes.append(f"{url}: {error}")
-        if not unpacked(archive):
-            raise OSError(
-                f"Could not download {archive.path.name} ({'; '.join(causes)}).\n"
-                f"Get that file another way (MD5 {archive.md5}), put it at {archive.path}, and try again."
-            )
-
-
-# Reading
 
 
 @dataclass(frozen=True)
@@ -171,15 +28,17 @@ class Split:
     dataset_name: str
     train_per_class: int | None = None
     test_per_class: int | None = None
+    standardise: bool = False  # each of CIFAR-10's channels. Otherwise the pixels lie between 0 and 1.
 
     def __post_init__(self) -> None:
         if self.dataset_name not in ("digits", "mnist", "cifar10"):
             raise ValueError(f"There is no data set {self.dataset_name!r}. Choose digits, mnist or cifar10.")
 
     def load(self) -> Data:
-        """The images, with pixels between 0 and 1, and flat for the dense networks. It never downloads."""
+        """The images, which are flat for the dense networks. It never downloads."""
         with torch.device("cpu"):  # whatever the default device is
-            return read_images(self.dataset_name, (self.train_per_class, self.test_per_class), data_folder())
+            per_class = self.train_per_class, self.test_per_class
+            return read_images(self.dataset_name, per_class, self.standardise, data_folder())
 
     def __call__(self, seed: int) -> list[tuple[Pair, Pair, list[int]]]:
         return [(task.train, task.test, task.classes) for task in split_tasks(self.load(), seed)]
@@ -235,8 +94,8 @@ def read_image_folder(folder: Path, per_class: int | None) -> Pair:
 
 
 @lru_cache(maxsize=3)
-def read_images(dataset: str, per_class: tuple[int | None, int | None], folder: Path) -> Data:
-    """A data set with pixels from 0 to 1. per_class: the most training and test images of each class."""
+def read_images(dataset: str, per_class: tuple[int | None, int | None], standardise: bool, folder: Path) -> Data:
+    """A data set, as `Split` describes it. per_class: the most training and test images of each class."""
     official = any((folder / name).exists() for name in ("cifar-10-batches-py", "cifar-10-python.tar.gz"))
     if dataset == "digits":
         source = "digits"
@@ -257,11 +116,14 @@ def read_images(dataset: str, per_class: tuple[int | None, int | None], folder: 
         x = x[keep]
         y = y[keep].long()
         digest.update(x.numpy().tobytes() + y.numpy().tobytes())
-        scaled.append((x.float().div_(16 if dataset == "digits" else 255), y))
+        x = x.float().div_(16 if dataset == "digits" else 255)
+        if standardise:
+            x.sub_(torch.tensor(CIFAR_MEANS)[:, None, None]).div_(torch.tensor(CIFAR_DEVIATIONS)[:, None, None])
+        scaled.append((x, y))
     return Data(scaled[0], scaled[1], f"{source}:{digest.hexdigest()[:12]}")
 
 
 def load_data(experiment: Experiment) -> Data:
     """The experiment's data, on the CPU. The seeds of a `Split` share one copy of its images."""
-    data = experiment.tasks.load() if isinstance(experiment.tasks, Split) else own_data(experiment.tasks)
+    data = experiment.tasks.load() if isinstance(experiment.tasks, Split) else users_data(experiment.tasks)
     return replace(data, hold_out=experiment.hold_out) if experiment.hold_out else data

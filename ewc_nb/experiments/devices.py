@@ -1,5 +1,8 @@
 """Choose a device, name it, and ask what it has to spare."""
 
+import os
+import subprocess
+import warnings
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -52,6 +55,24 @@ def check_works(device: torch.device) -> None:
         ) from error
 
 
+@cache
+def unusable_card() -> str:
+    """What to say if the driver lists an NVIDIA card that torch cannot use, and that the user has not hidden."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return ""
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    name, _, driver = listed.partition("\n")[0].rpartition(", ")
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    return (
+        f"This machine has a GPU ({name}, driver {driver}), but torch {torch.__version__} cannot use it. It {build}. "
+        "Update the driver, or install a torch that suits it: https://pytorch.org/get-started/locally/."
+    )
+
+
 def get_device(device: Device = None) -> torch.device:
     """The torch.device of this name. A device that this machine lacks is an error, and is never replaced by another.
 
@@ -60,7 +81,10 @@ def get_device(device: Device = None) -> torch.device:
     choices = available_devices()
     kind, _, index = str(device or choices[0]).lower().partition(":")
     if not (index or "0").isdecimal() or int(index or 0) >= count_devices(kind) or kind == "accelerator":
-        raise ValueError(f"This machine has no device {str(device)!r}. Choose one of: {', '.join(choices)}.")
+        problem = f"This machine has no device {str(device)!r}. Choose one of: {', '.join(choices)}."
+        raise ValueError((kind == "cuda" and unusable_card()) or problem)
+    if device is None and unusable_card():
+        warnings.warn(f'{unusable_card()} Using the CPU. To choose that yourself, set device="cpu".', stacklevel=1)
     if kind in ("cuda", "xpu") and not index:
         index = str(getattr(torch, kind).current_device())  # another thread would have its own current card
     found = torch.device(kind, int(index)) if index and kind != "cpu" else torch.device(kind)

@@ -3,14 +3,13 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, ClassVar, Literal
 
 from torch import nn
 
 from ewc_nb.engine.estimators import Batched, Empirical, Estimator, Exact, Sample, check_count
-from ewc_nb.experiments.fingerprints import of_source
 
 PAPER_LAMBDAS = tuple(10.0**k for k in range(14))
 MAX_STEPS = 1_000_000  # for each task
@@ -34,9 +33,10 @@ class Experiment:
     """Your own model and tasks, for use wherever a preset's name goes. Adam trains it, and keeps its state throughout.
 
     name: its runs are saved under this.
-    model: model() returns a fresh classifier. It is called under the run's seed. A part that it returns frozen,
-        or in eval mode while the whole is not, stays in eval mode.
+    model: model() returns a fresh classifier. It is called under the run's seed. A part that it returns in eval
+        mode, while the whole is not, stays in eval mode. So do the running statistics of a frozen part.
     tasks: tasks(seed) returns a list of (train, test, classes): two (x, y) pairs, and the task's output columns.
+        x is a tensor, or a dict of tensors that the model takes by keyword.
         Labels are column numbers of the full output. Tasks may share their columns. If a later task's classes include
         an earlier one's, as in class-incremental learning, the earlier task is then scored among them all.
     steps, batch, lr: the number of steps on each task, the size of a batch, and Adam's learning rate.
@@ -90,6 +90,12 @@ class Experiment:
         return five_estimators(*self.sizes)
 
     @property
+    def code(self) -> dict[str, Any]:
+        """The user's code, which decides whether a saved run is this experiment's. Ours goes by its settings."""
+        parts = {"model": self.model, "tasks": self.tasks}
+        return {name: part for name, part in parts.items() if not type(part).__module__.startswith("ewc_nb.")}
+
+    @property
     def dataset(self) -> str:
         """Which of our data sets it learns. Empty for a user's own tasks."""
         return getattr(self.tasks, "dataset_name", "")
@@ -108,8 +114,6 @@ class TrainingLoop:
     estimators, lambdas: what a sweep tries by default.
     workers: how many runs train at once. With more than 1, each is a process with its own copy of what `run` uses.
     about: a few words on it, which the λ slider shows.
-
-    Saved runs are known by the name and by the source text of `run`. Change the name if you edit anything else.
     """
 
     name: str
@@ -119,7 +123,6 @@ class TrainingLoop:
     lambdas: tuple[float, ...] = PAPER_LAMBDAS
     workers: int = 1
     about: str = "Your own training loop"
-    source: str = field(init=False, repr=False)  # read now, since the file may be edited while a sweep runs
 
     dataset: ClassVar[str] = ""
     sizes: ClassVar[tuple[int, int]] = (SIZE, SIZE)
@@ -135,10 +138,14 @@ class TrainingLoop:
             values = getattr(self, key)
             several = isinstance(values, Iterable) and not isinstance(values, str)
             object.__setattr__(self, key, tuple(values) if several else (values,))
-        object.__setattr__(self, "source", of_source(self.run))
+
+    @property
+    def code(self) -> dict[str, Any]:
+        """The user's code, which decides whether a saved run is this loop's."""
+        return {"run": self.run}
 
     def __hash__(self) -> int:
-        return hash((self.name, self.source))  # it is a key in caches, and a callable object may have no hash
+        return hash(self.name)  # it is a key in caches, and a callable object may have no hash
 
 
 ExperimentOrLoop = Experiment | TrainingLoop  # what a sweep takes, beside a preset's name

@@ -8,11 +8,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from ewc_nb.core.modes import hold_in_eval_mode
 from ewc_nb.engine.isolation import derive_seed, generator_for, seeded
 from ewc_nb.experiments.data import CLASSES
 from ewc_nb.experiments.experiment import Experiment
-
-HELD_IN_EVAL = "_ewc_nb_held_in_eval"  # marks a layer, since scoring sets every layer's mode
 
 
 def mlp(*sizes: int) -> nn.Sequential:
@@ -99,24 +98,5 @@ def make_model(experiment: Experiment, seed: int) -> nn.Module:
     if not any(p.requires_grad for p in model.parameters()):
         raise ValueError("The model has no parameter that requires a gradient, so there is nothing to train.")
     model = copy.deepcopy(model).cpu()  # it may hold a pretrained part, which the next run needs unchanged
-    for layer in model.modules():
-        if model.training and not layer.training:
-            vars(layer)[HELD_IN_EVAL] = True
-    return model
-
-
-def train_mode(model: nn.Module) -> nn.Module:
-    """`model.train()`, except for frozen parts, whose running statistics must not change either.
-
-    A part is frozen if it has parameters and none of them trains, or if `model()` had set it alone to eval mode.
-    """
-    model.train()
-    for part in model.modules():
-        trains = [p.requires_grad for p in part.parameters()]
-        if trains and not any(trains):
-            part.eval()
-        if vars(part).get(HELD_IN_EVAL):
-            part.training = False
-        if isinstance(part, nn.RNNBase) and not part.dropout:
-            part.training = True  # that changes nothing, and cuDNN has no backward pass for it in eval mode
+    hold_in_eval_mode(model)
     return model

@@ -31,7 +31,7 @@ PRESETS = {
         Experiment(
             "cifar10",
             Network("resnet18", (20,)),
-            Split("cifar10"),
+            Split("cifar10", standardise=True),
             steps=2000,
             batch=256,
             n=500,

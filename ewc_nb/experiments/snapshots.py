@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from ewc_nb.core.tasks import Task
+from ewc_nb.core.training import accuracy, batches, train_task
 from ewc_nb.engine.diagonal import fisher_diagonal
 from ewc_nb.engine.estimators import Fisher, check_count
 from ewc_nb.experiments.data import load_data
@@ -13,8 +15,7 @@ from ewc_nb.experiments.devices import get_device
 from ewc_nb.experiments.experiment import Experiment
 from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.presets import get_preset
-from ewc_nb.experiments.tasks import Task, split_tasks
-from ewc_nb.experiments.training import accuracy, batches, train_task
+from ewc_nb.experiments.tasks import split_tasks
 
 DRIFT_STEPS = 200  # at most, so that a widget answers soon on any preset
 

@@ -1,101 +1,65 @@
 """An experiment's data, and the tasks that a seed makes of it. A user's tasks are checked here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from ewc_nb.core.seeds import derive_seed, generator_for
+from ewc_nb.core.tasks import Examples, Inputs, Pair, Task
+from ewc_nb.engine.calling import logits_of
 from ewc_nb.engine.classifier import check_classes
-from ewc_nb.engine.isolation import derive_seed, generator_for, seeded
+from ewc_nb.engine.inputs import map_tensors, tensors_in
+from ewc_nb.engine.isolation import seeded
 from ewc_nb.engine.rounding import all_finite
-from ewc_nb.experiments.fingerprints import agree, as_probe, sketch
+from ewc_nb.experiments.hashing import Walk
 
-Pair = tuple[Tensor, Tensor]
 MAX_TASKS = 200  # each has three columns in a results file
+PAIRS = 5  # of classes, in each of our data sets
+E = TypeVar("E", bound=Examples)
+
+
+def moved(examples: E, device: torch.device | str, dtype: torch.dtype) -> E:
+    """The examples on this device. Inputs that are not whole numbers get this type."""
+
+    def move(t: Tensor) -> Tensor:
+        return t.to(device, dtype if t.is_floating_point() else t.dtype)
+
+    train, test = ((map_tensors(move, x), y.to(device)) for x, y in (examples.train, examples.test))
+    return replace(examples, train=train, test=test)
+
+
+@dataclass(frozen=True)
+class TaskSizes:
+    """What a sweep's progress is counted in."""
+
+    count: int  # of a seed's tasks
+    examples: int  # for training, in a typical task
 
 
 @dataclass(frozen=True, eq=False)
-class Data:
-    """One of our data sets, whose tasks are pairs of classes. With `own`, just the first task of a user's seed 0."""
+class Data(Examples):
+    """One of our data sets, whose tasks are pairs of classes. With `users_tasks`, just the first task of seed 0."""
 
-    train: Pair
-    test: Pair
-    fingerprint: str  # the source and a hash of every input and label, or a probe of a user's tasks
-    own: Callable[[int], list["Task"]] | None = None  # a user's tasks for a seed, on the CPU
+    fingerprint: str  # the source, and a hash of every input and label
+    users_tasks: Callable[[int], list[Task]] | None = None  # for a seed, on the CPU
+    task_count: int = PAIRS
     hold_out: float = 0.0
     dtype: torch.dtype = torch.float32  # of the model, and of the inputs unless they are whole numbers
 
     @property
     def device(self) -> torch.device:
-        return self.train[0].device
+        return self.train[1].device
+
+    @property
+    def sizes(self) -> TaskSizes:
+        return TaskSizes(self.task_count, len(self.train[1]) // (1 if self.users_tasks else PAIRS))
 
     def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
-        train, test = (
-            (x.to(device, dtype if x.is_floating_point() else x.dtype), y.to(device))
-            for x, y in (self.train, self.test)
-        )
-        return replace(self, train=train, test=test, dtype=dtype)
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """One task: `train` and `test` are pairs (x, y), and `classes` are the network's outputs that belong to it.
-
-    It holds only indices into `data`, so that many seeds can share one copy of the images.
-    """
-
-    classes: list[int]
-    data: Data
-    train_indices: Tensor
-    test_indices: Tensor
-    repeat: int = 0  # how many earlier tasks have the same classes
-    original: "Task | None" = None  # where held-out examples stand in for the test set, the task with the real one
-
-    @property
-    def identity(self) -> list[int | str]:
-        """What tells it from the other tasks of its seed, and so gives it its own order of batches."""
-        return [*self.classes, f"repeat {self.repeat}"] if self.repeat else [*self.classes]
-
-    @property
-    def train(self) -> Pair:
-        return self.data.train[0][self.train_indices], self.data.train[1][self.train_indices]
-
-    @property
-    def test(self) -> Pair:
-        return self.data.test[0][self.test_indices], self.data.test[1][self.test_indices]
-
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Task":
-        return replace(
-            self,
-            data=self.data.to(device, dtype),
-            train_indices=self.train_indices.to(device),
-            test_indices=self.test_indices.to(device),
-            original=self.original and self.original.to(device, dtype),
-        )
-
-
-def class_positions(y: Tensor, classes: Sequence[int]) -> Tensor:
-    """Where each label stands among the task's classes."""
-    return (y[:, None] == y.new_tensor(classes)).int().argmax(1)
-
-
-def as_scored(task: Task, seen: Sequence[Task]) -> Task:
-    """The task as it is scored after training on `seen`: also among the classes of any that include all of its own.
-
-    So class-incremental tasks are scored over all the classes so far, and tasks with heads of their own are not.
-    """
-    wider = [other.classes for other in seen if set(task.classes) <= set(other.classes)]
-    classes = dict.fromkeys(c for classes in [task.classes, *wider] for c in classes)
-    return replace(task, classes=list(classes))
-
-
-def with_test_set(task: Task) -> Task:
-    """A task from `held_out`, to be scored among the same classes on its real test set."""
-    assert task.original is not None
-    return replace(task.original, classes=task.classes)
+        return replace(moved(self, device, dtype), dtype=dtype)
 
 
 def pairs_of_classes(data: Data, seed: int) -> list[Task]:
@@ -104,7 +68,7 @@ def pairs_of_classes(data: Data, seed: int) -> list[Task]:
     tasks = []
     for a, b in order.view(-1, 2).tolist():
         train_indices, test_indices = (((y == a) | (y == b)).nonzero()[:, 0] for _, y in (data.train, data.test))
-        tasks.append(Task([a, b], data, train_indices, test_indices))
+        tasks.append(Task([a, b], data, train_indices, test_indices, logits_of))
     return tasks
 
 
@@ -117,15 +81,31 @@ def held_out(task: Task, share: float, seed: int) -> Task:
     indices = indices[
         torch.randperm(len(indices), generator=generator_for(seed, "held out"), device="cpu").to(indices.device)
     ]
-    return Task(
-        task.classes, replace(task.data, test=task.data.train), indices[count:], indices[:count], task.repeat, task
-    )
+    data = Examples(train=task.data.train, test=task.data.train)
+    return replace(task, data=data, train_indices=indices[count:], test_indices=indices[:count])
 
 
 def split_tasks(data: Data, seed: int) -> list[Task]:
     """The tasks of this seed, on the data's device."""
-    tasks = [t.to(data.device, data.dtype) for t in data.own(seed)] if data.own else pairs_of_classes(data, seed)
+
+    def on_device(task: Task) -> Task:
+        return replace(
+            task,
+            data=moved(task.data, data.device, data.dtype),
+            train_indices=task.train_indices.to(data.device),
+            test_indices=task.test_indices.to(data.device),
+        )
+
+    tasks = list(map(on_device, data.users_tasks(seed))) if data.users_tasks else pairs_of_classes(data, seed)
     return [held_out(task, data.hold_out, seed) for task in tasks] if data.hold_out else tasks
+
+
+def as_tensor(values: Any) -> Tensor:
+    return torch.as_tensor(values.to_numpy() if hasattr(values, "iloc") else values).detach().cpu()
+
+
+def as_inputs(x: Any) -> Inputs:
+    return {name: as_tensor(values) for name, values in x.items()} if isinstance(x, Mapping) else as_tensor(x)
 
 
 def checked_pair(pair: Any, classes: list[int], what: str) -> Pair:
@@ -133,15 +113,19 @@ def checked_pair(pair: Any, classes: list[int], what: str) -> Pair:
     try:
         if not isinstance(pair, list | tuple):
             raise TypeError(f"it is a {type(pair).__name__}")
-        x, y = (torch.as_tensor(getattr(t, "values", t) if hasattr(t, "iloc") else t).detach().cpu() for t in pair)
+        inputs, labels = pair
+        x = as_inputs(inputs)
+        y = as_tensor(labels)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"its {what} set must be a pair (x, y) of tensors or arrays: {error}.") from None
-    if y.ndim != 1 or not x.ndim or len(x) != len(y) or not len(y):
+        raise ValueError(
+            f"its {what} set must be a pair (x, y) of tensors or arrays, where x may be a dict of them: {error}."
+        ) from None
+    if y.ndim != 1 or not len(y) or {t.shape[:1] for t in tensors_in(x)} != {y.shape}:
         raise ValueError(
             f"its {what} set needs one or more examples, each with one class number, "
-            f"but x has the shape {tuple(x.shape)} and y {tuple(y.shape)}."
+            f"but x has the shape {map_tensors(lambda t: list(t.shape), x)} and y {list(y.shape)}."
         )
-    if not all_finite(x):
+    if not all(map(all_finite, tensors_in(x))):
         raise ValueError(f"its {what} inputs hold NaN or infinity.")
     strays = sorted(set(y.unique().tolist()) - set(classes))
     if strays:
@@ -161,7 +145,7 @@ def checked_task(item: Any) -> Task:
         raise ValueError("its classes must list output columns, such as [0, 1].")
     train = checked_pair(item[0], classes, "training")
     test = checked_pair(item[1], classes, "test")
-    return Task(classes, Data(train, test, ""), torch.arange(len(train[1])), torch.arange(len(test[1])))
+    return Task(classes, Examples(train, test), torch.arange(len(train[1])), torch.arange(len(test[1])), logits_of)
 
 
 def checked_tasks(make: Callable[[int], Sequence[Any]], seed: int) -> list[Task]:
@@ -180,19 +164,20 @@ def checked_tasks(make: Callable[[int], Sequence[Any]], seed: int) -> list[Task]
     return tasks
 
 
-def of_tasks(tasks: Sequence[Task]) -> str:
-    """A probe of the tasks: the classes, shapes and labels must be equal, and the inputs equal but for rounding."""
-    pairs = [pair for task in tasks for pair in (task.data.train, task.data.test)]
-    exact = [task.classes for task in tasks], [(tuple(x.shape), y.tolist()) for x, y in pairs]
-    return as_probe(exact, sketch(x for x, _ in pairs))
+def contents(tasks: Sequence[Task]) -> list[Any]:
+    return [(task.classes, task.data.train, task.data.test) for task in tasks]
 
 
-def own_data(make: Callable[[int], Sequence[Any]]) -> Data:
-    """A user's tasks as Data. Its fingerprint covers two seeds, and so also how the tasks depend on the seed."""
-    own = lru_cache(maxsize=4)(lambda seed: checked_tasks(make, seed))
-    if not agree(of_tasks(own(0)), of_tasks(checked_tasks(make, 0))):
+def users_data(make: Callable[[int], Sequence[Any]]) -> Data:
+    """A user's tasks as Data. Its fingerprint covers the seeds 0 and 1."""
+    tasks = lru_cache(maxsize=4)(lambda seed: checked_tasks(make, seed))
+    try:  # features that a GPU has computed differ in their last digits
+        torch.testing.assert_close(contents(checked_tasks(make, 0)), contents(tasks(0)), rtol=1e-3, atol=1e-3)
+    except AssertionError:
         raise ValueError(
             "tasks(0) gave other data the second time, so runs could not be compared. "
             "Seed every generator that it makes, as in np.random.default_rng(seed)."
-        )
-    return replace(own(0)[0].data, fingerprint=of_tasks([*own(0), *own(1)]), own=own)
+        ) from None
+    fingerprint = f"tasks:{Walk().hash(contents([*tasks(0), *tasks(1)]))}"
+    first = tasks(0)[0].data
+    return Data(first.train, first.test, fingerprint, tasks, len(tasks(0)))

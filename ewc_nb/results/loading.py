@@ -9,9 +9,11 @@ from pathlib import Path
 import pandas as pd
 
 from ewc_nb.engine.estimators import Signs
-from ewc_nb.experiments.experiment import CONTROL_FISHERS, Experiment, ExperimentOrLoop
-from ewc_nb.experiments.fingerprints import agree, without_probes
+from ewc_nb.experiments.experiment import CONTROL_FISHERS, Experiment, ExperimentOrLoop, TrainingLoop
+from ewc_nb.experiments.hashing import hash_code
 from ewc_nb.experiments.presets import PRESETS, resolve_preset
+from ewc_nb.results.identity import without_hashes
+from ewc_nb.results.probes import with_one_text_for_each_probe
 from ewc_nb.results.saving import spare_of
 from ewc_nb.results.schema import (
     EXPERIMENT,
@@ -62,9 +64,9 @@ def whole_seeds(stored: pd.DataFrame) -> pd.DataFrame:
 
 def stored_runs(study: ExperimentOrLoop, normalize: bool) -> pd.DataFrame:
     """The study's stored runs, which must not be modified. Empty if there are none, as for a changed preset."""
-    if study.name == PERMUTED_DIGITS:
+    if study.name == PERMUTED_DIGITS and isinstance(study, TrainingLoop):
         runs = read_stored(PERMUTED_DIGITS)
-        return runs[runs.settings == LOOP + getattr(study, "source", "")]
+        return runs[runs.settings == LOOP + hash_code(study.code).whole]
     if study.name not in stored_presets() or study != PRESETS[study.name]:
         return to_frame([])
     return select(read_stored(study.name), normalize, None)
@@ -191,17 +193,9 @@ def stored_name(source: Place) -> str | None:
     return source.name
 
 
-def as_first_seen(texts: pd.Series) -> pd.Series:
-    """Probes that differ only by rounding all become the first of them."""
-    firsts: dict[str, str] = {}
-    for text in texts.unique():
-        firsts[text] = next((first for first in firsts.values() if agree(first, text)), text)
-    return texts.map(firsts).astype(texts.dtype)
-
-
 def functions_apart(runs: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     """Different functions of one name get a name each. Returns the runs, and the names that were shared."""
-    codes = runs.assign(code=as_first_seen(runs.code)).groupby(["preset", "estimator"]).code
+    codes = runs.groupby(["preset", "estimator"]).code
     variant = codes.transform(lambda own: pd.factorize(own)[0] + 1)
     shared = codes.transform("nunique") > 1
     names = runs.estimator.mask(shared, runs.estimator + " (variant " + variant.astype(str) + ")")
@@ -215,16 +209,13 @@ def experiments_apart(runs: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     if variants.empty:
         return runs, []
     names = runs.preset.copy()
-    lines = ["These runs differ in their model, settings or data, and are kept apart:"]
+    lines = ["These runs differ in their code, settings or data, and are kept apart:"]
     for (_, variant), number in zip(variants.iterrows(), variants.groupby("preset").cumcount() + 1, strict=True):
         rows = (runs[EXPERIMENT] == variant).all(axis=1)
         name = f"{variant.preset} (variant {number})"
         names[rows] = name
-        data = f" on {without_probes(variant.data)} data" if variant.data else ""
-        file = runs.file[rows].iloc[0]
-        lines.append(
-            f"{name}: {quantity(rows.sum(), 'run')} with {without_probes(variant.settings)}{data}, first in {file}"
-        )
+        words = " ".join(map(without_hashes, [variant.settings, variant.data])).strip(": ")
+        lines.append(f"{name}: {quantity(rows.sum(), 'run')} ({words}), first in {runs.file[rows].iloc[0]}")
     return runs.assign(preset=names), ["\n".join(lines)]
 
 
@@ -270,7 +261,7 @@ def load_results(
     if not found:
         raise ValueError("Name a preset, a results file or a folder of them.")
     runs = with_one_spelling_of_lambda(pd.concat([runs.assign(file=file) for file, runs in found], ignore_index=True))
-    runs = runs.assign(**{column: as_first_seen(runs[column]) for column in ("settings", "data", "code")})
+    runs = with_one_text_for_each_probe(runs)
     runs, repeats = without_repeats(runs)
     runs, variants = experiments_apart(runs)
     runs, shared = functions_apart(runs)

@@ -20,8 +20,8 @@ from ewc_nb.experiments.experiment import CONTROL_FISHERS
 Row = dict[Any, Any]  # by column
 Check = Callable[[Any, str], None]  # (which rows are wrong, why): raises for the first
 
-FORMAT = 3  # the one that is written
-ADDED_IN = {"code": 2, "test_accuracy": 3}  # the columns that older formats lack
+FORMAT = 4  # the one that is written
+ADDED_IN = {"code": 2, "test_accuracy": 3, "reached": 4}  # the columns that older formats lack
 NO_EWC = "NO EWC"
 LOOP = "loop:"  # starts the settings of a TrainingLoop
 OUR_FAMILIES = (NO_EWC, *FAMILIES, *map(str, CONTROL_FISHERS))  # any other name is a user's function
@@ -68,7 +68,7 @@ def columns(task_count: int) -> dict[str, str]:
         "seed": "int64",
         "status": "str",
         **dict.fromkeys(["accuracy", *measured, "test_accuracy", "seconds"], "float64"),
-        **dict.fromkeys(["settings", "data", "device", "versions", "code"], "str"),
+        **dict.fromkeys(["settings", "data", "device", "versions", "code", "reached"], "str"),
     }
 
 
@@ -166,7 +166,7 @@ def read_text(column: str, cell: str) -> str:
     ours = OUR_NAME.fullmatch(cell) if column in ("estimator", "family") else None
     if ours:
         return ours[1].upper() + ours[2].lower()
-    keeps_case = column in ("preset", "estimator", "family") or "(" in cell  # a user's names, or a GPU's
+    keeps_case = column in ("preset", "estimator", "family", "reached") or "(" in cell  # a user's names, or a GPU's
     return cell if keeps_case else cell.lower()
 
 
@@ -266,7 +266,7 @@ def from_text(text: str, source: object) -> tuple[pd.DataFrame, list[str]]:
 
 
 def without_torn_row(raw: bytes) -> bytes:
-    """The content without the start of a row, which a sweep that was killed during a save may have left."""
+    """The content without the start of a row, which a killed sweep of format 3, or a broken copy, leaves."""
     header = raw[: raw.find(b"\n") + 1]
     is_ours = header.startswith(b"format,") and header.endswith(b",status\n")
     whole = raw.lower().endswith((b"\n", b",ok", b",diverged"))

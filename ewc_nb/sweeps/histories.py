@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ewc_nb.core.tasks import as_scored
 from ewc_nb.experiments.experiment import Experiment
-from ewc_nb.experiments.tasks import Data, as_scored, split_tasks
-from ewc_nb.results.saving import Identity
+from ewc_nb.experiments.settings import settings_of
+from ewc_nb.experiments.tasks import Data, split_tasks
+from ewc_nb.results.identity import Identity
 from ewc_nb.results.schema import Row
-from ewc_nb.sweeps.probes import settings_of
 from ewc_nb.sweeps.runs import AfterFirstTask, Run, first_task, later_tasks, model_for
 from ewc_nb.sweeps.schedule import useful_width
 from ewc_nb.sweeps.stack import Stack, Tick, right_answers
-from ewc_nb.sweeps.workers import worker_pool
+from ewc_nb.sweeps.threads import worker_pool
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 import traceback
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -14,8 +14,7 @@ from ewc_nb.engine.isolation import derive_seed, seeded
 from ewc_nb.experiments.experiment import TrainingLoop
 from ewc_nb.experiments.tasks import MAX_TASKS
 from ewc_nb.results.schema import Row, count_tasks
-from ewc_nb.sweeps.runs import Run, blank_row
-from ewc_nb.sweeps.stack import Tick
+from ewc_nb.sweeps.runs import Listener, Run, blank_row
 
 WANTED = "It must return accuracies[t][k]: from 0 to 1, on task k after training on task t. A row may stop at k = t."
 
@@ -112,16 +111,15 @@ def outcomes(loop: TrainingLoop, runs: Sequence[Run], client: Any) -> Generator[
             yield row_or_error(loop, run, i, False)
 
 
-def train_loop(
-    loop: TrainingLoop, runs: Sequence[Run], on_row: Callable[[Row], None], on_steps: Tick, client: Any = None
-) -> None:
+def train_loop(loop: TrainingLoop, runs: Sequence[Run], listener: Listener, client: Any = None) -> None:
     """A run that raises stops no other, and the first such error is raised at the end.
 
     But if the very first run fails, and has no EWC, then the fault is in the loop itself and is raised at once.
     """
     failures: list[tuple[Run, Exception]] = []
     task_count = None
-    on_steps(0)
+    listener.on_estimate(0)
+    listener.on_steps(0)
     with closing(outcomes(loop, runs, client)) as ended:
         for place, outcome in ended:
             run = runs[place]
@@ -138,8 +136,8 @@ def train_loop(
                         raise WrongResult(
                             f"run returned {count_tasks(outcome)} rows for {run}, but {task_count} before."
                         )
-                on_row(outcome)
-            on_steps(1)
+                listener.on_rows([outcome])
+            listener.on_steps(1)
     if failures:
         run, error = failures[0]
         error.add_note(f"{len(failures)} of {len(runs)} runs raised, first {run}. All the others have finished.")

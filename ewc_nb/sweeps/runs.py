@@ -14,6 +14,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ewc_nb.core.modes import train_mode
+from ewc_nb.core.tasks import Task, as_scored, rows_of
+from ewc_nb.core.training import accuracy, batches, task_by_task
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.diagonal import fisher_diagonal
 from ewc_nb.engine.estimators import EstimatorLike, Fisher, name_of
@@ -22,9 +25,8 @@ from ewc_nb.engine.isolation import derive_seed, evaluating, generator_for, seed
 from ewc_nb.engine.penalty.ewc import EWC
 from ewc_nb.experiments.devices import describe_device
 from ewc_nb.experiments.experiment import ControlFisher, Experiment
-from ewc_nb.experiments.models import Network, SmallCNN, make_model, train_mode
-from ewc_nb.experiments.tasks import Data, Task, as_scored, split_tasks, with_test_set
-from ewc_nb.experiments.training import accuracy, batches, consolidate, train_task
+from ewc_nb.experiments.models import Network, SmallCNN, make_model
+from ewc_nb.experiments.tasks import Data, TaskSizes, split_tasks
 from ewc_nb.results.schema import FORMAT, NO_EWC, Row, by_task, key_of
 from ewc_nb.sweeps.fishers import by_run, held_in_any_model, scramble, stack_fishers, with_second_moment
 from ewc_nb.sweeps.stack import Stack, Tick, is_mlp, right_answers, stack_of, swap_layout, train_stack
@@ -39,7 +41,7 @@ class Run:
     lam: float
     seed: int
     normalize: bool = False
-    code: str = ""  # the fingerprint of a user's function
+    code: str = ""  # the hash of a user's function, where runs of several versions of it are kept side by side
 
     @property
     def name(self) -> str:
@@ -51,6 +53,28 @@ class Run:
 
     def __str__(self) -> str:
         return f"{self.name} at lambda = {self.lam:g} on seed {self.seed}"
+
+
+@dataclass(frozen=True)
+class Listener:
+    """What a sweep tells as it trains. Each gets one call at a time, and `on_steps` may raise to stop."""
+
+    on_rows: Callable[[list[Row]], object]
+    on_steps: Tick = lambda steps: None
+    on_estimate: Callable[[float], object] = lambda seconds: None  # first. It is 0 if the time is unknown.
+
+
+def fisher_steps(experiment: Experiment, sizes: TaskSizes, run: Run) -> int:
+    """How many training steps one of this run's Fishers counts for: as many as go through its examples once."""
+    if run.estimator is None:
+        return 0
+    return math.ceil(min(getattr(run.estimator, "n", None) or sizes.examples, sizes.examples) / experiment.batch)
+
+
+def count_steps(experiment: Experiment, sizes: TaskSizes, runs: Sequence[Run]) -> int:
+    """The steps that these runs and their Fishers take, with each seed's first task counted once."""
+    training = experiment.steps * (len({run.seed for run in runs}) + (sizes.count - 1) * len(runs))
+    return training + sizes.count * sum(fisher_steps(experiment, sizes, run) for run in runs)
 
 
 def blank_row(name: str, run: Run, task_count: int, device: str) -> Row:
@@ -73,6 +97,7 @@ def blank_row(name: str, run: Run, task_count: int, device: str) -> Row:
         "device": device,
         "versions": f"ewc-nb {__version__} torch {torch.__version__}",
         "code": run.code,
+        "reached": "",
     }
 
 
@@ -99,24 +124,22 @@ class Checkpoint:
         return type(self)(map_tensors(lambda t: t.to(device), self.model), map_tensors(Tensor.cpu, self.optimizer))
 
 
-def learn(
-    model: nn.Module, optimizer: Any, task: Task, indices: Tensor, draws: int, ewc: EWC | None, tick: Tick
-) -> None:
-    """Train one task. The global generator is seeded, so that dropout drops the same units in all runs of a seed."""
+def ticking_adam(model: nn.Module, experiment: Experiment, tick: Tick) -> torch.optim.Adam:
+    optimizer = torch.optim.Adam(model.parameters(), experiment.lr)
+    optimizer.register_step_post_hook(lambda *_: tick(1))
+    return optimizer
 
-    def ticking() -> Iterator[Tensor]:
-        for batch in indices:
-            yield batch
-            tick(1)
 
-    with seeded(draws), torch.enable_grad():
-        train_task(model, optimizer, task, ticking(), ewc.penalty if ewc else None)
+def go_on(loop: Iterator[Sequence[Task]], seed: int, t: int) -> Sequence[Task]:
+    """Take the loop through task t. The global generator is seeded, so that a seed's runs drop the same units."""
+    with seeded(derive_seed(seed, "training", t)), torch.enable_grad():
+        return next(loop)
 
 
 def first_alone(model: nn.Module, task: Task, experiment: Experiment, seed: int, tick: Tick) -> Checkpoint:
     """Train the first task in the plain loop."""
-    optimizer = torch.optim.Adam(model.parameters(), experiment.lr)
-    learn(model, optimizer, task, batches(task, experiment, seed), derive_seed(seed, "training", 0), None, tick)
+    optimizer = ticking_adam(model, experiment, tick)
+    go_on(task_by_task(model, optimizer, [task], experiment, seed), seed, 0)
     return Checkpoint(model.state_dict(), optimizer.state_dict())
 
 
@@ -130,13 +153,15 @@ def moment_in_optimizer(model: nn.Module, optimizer: torch.optim.Adam) -> Fisher
     return moments
 
 
-def estimator_after_task(run: Run, t: int, task: Task, model: nn.Module, optimizer: torch.optim.Adam) -> EstimatorLike:
-    """What EWC is to compute after task t."""
+def estimator_in_loop(run: Run, tasks: list[Task], model: nn.Module, optimizer: torch.optim.Adam) -> EstimatorLike:
+    """The run's estimator as EWC takes it. A control becomes a function, which EWC calls once for each task."""
+    numbered = iter(enumerate(tasks))
 
     def control(*_: Any, kind: ControlFisher) -> Fisher:
+        t, task = next(numbered)
         exact = {name: f[None] for name, f in fisher_diagonal(model, task.train, classes=task.classes).items()}
         generator = generator_for(derive_seed(run.seed, "task", t), "fisher")
-        held = held_in_any_model(model, task.data.train[0][task.train_indices[:32]], task.classes)
+        held = held_in_any_model(model, rows_of(task.data.train[0], task.train_indices[:32]), task.classes)
         return {name: f[0] for name, f in scramble(exact, kind, held, generator).items()}
 
     if isinstance(run.estimator, ControlFisher):
@@ -145,31 +170,40 @@ def estimator_after_task(run: Run, t: int, task: Task, model: nn.Module, optimiz
     return with_second_moment(run.estimator, partial(moment_in_optimizer, model, optimizer))
 
 
-def later_alone(
-    model: nn.Module, tasks: list[Task], experiment: Experiment, first: Checkpoint, run: Run, row: Row, tick: Tick
-) -> None:
-    """Take one run through the later tasks in the plain loop, and fill in its row but for what `finish_row` adds."""
-    optimizer = torch.optim.Adam(model.parameters(), experiment.lr)
-    model.load_state_dict(first.model)
+def with_test_sets(data: Data, seed: int) -> list[Task]:
+    """The tasks with their real test sets, where held-out examples otherwise stand in for those, as last scored."""
+    tasks = split_tasks(replace(data, hold_out=0), seed)
+    return [as_scored(task, tasks) for task in tasks]
+
+
+def finish_alone(experiment: Experiment, data: Data, first: Checkpoint, run: Run, tick: Tick) -> Row:
+    """Take one run through the plain loop, from the first task's end, and measure it."""
+    start = time.perf_counter()
+    model = model_for(experiment, data, run.seed)
+    tasks = split_tasks(data, run.seed)
+    row = blank_row(experiment.name, run, len(tasks), describe_device(data.device))
+    optimizer = ticking_adam(model, experiment, tick)
+    train_mode(model).load_state_dict(first.model)
     optimizer.load_state_dict(copy.deepcopy(first.optimizer))  # or else it would train the checkpoint's moments
-    ewc = None if run.estimator is None else EWC(model, run.lam, normalize=run.normalize, seed=run.seed)
+    ewc = None
+    if run.estimator is not None:
+        estimator = estimator_in_loop(run, tasks, model, optimizer)
+        ewc = EWC(model, run.lam, estimator=estimator, normalize=run.normalize, seed=run.seed)
+    loop = task_by_task(model, optimizer, tasks, experiment, run.seed, ewc, already_trained=1)
     try:
         for t, task in enumerate(tasks):
-            if t:
-                indices = batches(task, experiment, run.seed)
-                learn(model, optimizer, task, indices, derive_seed(run.seed, "training", t), ewc, tick)
-            row[f"learned_{t + 1}"] = accuracy(model, as_scored(task, tasks[: t + 1]))
-            if ewc is not None:
-                ewc.estimator = estimator_after_task(run, t, task, train_mode(model), optimizer)
-                consolidate(ewc, task, experiment.batch)
-                row[f"trace_{t + 1}"] = ewc.traces[-1]
-        scored = [as_scored(task, tasks) for task in tasks]
-        for t, task in enumerate(scored[:-1]):
-            row[f"accuracy_{t + 1}"] = accuracy(model, task)
+            seen = go_on(loop, run.seed, t)
+            row[f"learned_{t + 1}"] = accuracy(model, as_scored(task, seen))
+            row[f"trace_{t + 1}"] = math.nan if ewc is None else ewc.traces[-1]
+            tick(fisher_steps(experiment, data.sizes, run))
+        for t, task in enumerate(tasks[:-1]):
+            row[f"accuracy_{t + 1}"] = accuracy(model, as_scored(task, tasks))
         if experiment.hold_out:
-            row["test_accuracy"] = sum(accuracy(model, with_test_set(task)) for task in scored) / len(scored)
+            row["test_accuracy"] = sum(accuracy(model, task) for task in with_test_sets(data, run.seed)) / len(tasks)
     except FloatingPointError:
         row["status"] = "diverged"
+    finish_row(row, len(tasks), time.perf_counter() - start)
+    return row
 
 
 # A seed's runs together
@@ -186,27 +220,23 @@ def stackable(experiment: Experiment, model: nn.Module) -> bool:
     return isinstance(experiment.model, Network) or is_mlp(model)
 
 
-def check_tasks(experiment: Experiment, data: Data, seeds: Iterable[int]) -> int:
-    """Raise now whatever would stop these seeds' training later. Returns the number of tasks."""
-    counts = {0: len(split_tasks(data, 0))}
-    if not data.own and isinstance(experiment.model, Network):
-        return counts[0]
+def check_tasks(experiment: Experiment, data: Data, seeds: Iterable[int]) -> None:
+    """Raise now whatever would stop these seeds' training later."""
+    if not experiment.code:
+        return
     for seed in seeds:
         model = model_for(experiment, data, seed)
         tasks = split_tasks(data, seed)
-        if len(tasks) != counts[0]:
-            raise ValueError(f"Seed {seed} has {len(tasks)} tasks and seed 0 has {counts[0]}. All need as many.")
+        if len(tasks) != data.task_count:
+            raise ValueError(f"Seed {seed} has {len(tasks)} tasks and seed 0 has {data.task_count}. All need as many.")
         for number, task in enumerate(tasks, 1):
             try:
                 batches(task, replace(experiment, steps=1), seed)
                 with seeded(0), evaluating(model), torch.enable_grad():
                     for x, _ in (task.data.train, task.data.test):
-                        if not isinstance(model(x[:2].clone()), Tensor):
-                            raise TypeError("the model must return its logits as one tensor.")
-                        Classifier(model, task.classes).logits(x[:2])
+                        Classifier(model, task.classes).logits(rows_of(x, slice(2)))
             except (TypeError, ValueError, RuntimeError, IndexError, FloatingPointError) as error:
                 raise ValueError(f"Task {number} of seed {seed} cannot be trained: {error}") from error
-    return counts[0]
 
 
 def first_task(experiment: Experiment, data: Data, seed: int, tick: Tick = lambda steps: None) -> AfterFirstTask:
@@ -246,17 +276,13 @@ def later_tasks(
     after_task: Callable[[nn.Module, Stack], object] = lambda model, stack: None,
 ) -> list[Row]:
     """Finish runs of one seed. A run that diverges is marked, and carried along without touching the others."""
+    if isinstance(first, Checkpoint):
+        return [finish_alone(experiment, data, first, run, tick) for run in runs]
     start = time.perf_counter()
     seed = runs[0].seed
     model = model_for(experiment, data, seed)
     tasks = split_tasks(data, seed)
     rows = [blank_row(experiment.name, run, len(tasks), describe_device(data.device)) for run in runs]
-    if isinstance(first, Checkpoint):
-        for run, row in zip(runs, rows, strict=True):
-            later_alone(model, tasks, experiment, first, run, row, tick)
-            finish_row(row, len(tasks), time.perf_counter() - start)
-            start = time.perf_counter()
-        return rows
     if len(runs) == 1 and isinstance(model, SmallCNN):  # alone, it would take a kernel that rounds otherwise
         return later_tasks(experiment, data, first, [*runs, *runs], lambda steps: tick(steps // 2), after_task)[:1]
     stack = first.repeated(len(runs))
@@ -285,11 +311,11 @@ def later_tasks(
                     model, stack, places, task, estimator, batch=experiment.batch, seed=draws, tick=tick
                 )
                 record(f"trace_{t + 1}", group, add_stiffness(model, stack, group, fishers))
-    scored = [as_scored(task, tasks) for task in tasks]
-    for t, task in enumerate(scored[:-1]):
-        test(f"accuracy_{t + 1}", task)
+            tick(sum(fisher_steps(experiment, data.sizes, run) for run in runs if run.name == name))
+    for t, task in enumerate(tasks[:-1]):
+        test(f"accuracy_{t + 1}", as_scored(task, tasks))
     if experiment.hold_out:
-        test_scores = [accuracies(right_answers(model, stack, with_test_set(task), tick)) for task in scored]
+        test_scores = [accuracies(right_answers(model, stack, task, tick)) for task in with_test_sets(data, seed)]
         record("test_accuracy", range(len(runs)), [sum(own) / len(own) for own in zip(*test_scores, strict=True)])
     seconds = (time.perf_counter() - start) / len(runs)
     for row in rows:

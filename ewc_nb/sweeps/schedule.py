@@ -1,4 +1,4 @@
-"""How many runs go into a stack: as many as fit the memory, and finish in about half a minute."""
+"""How many runs go into a stack: as many as fit the memory and make it quicker, within a limit on its time."""
 
 import math
 import time
@@ -9,20 +9,23 @@ from itertools import groupby, pairwise
 import torch
 from torch import nn
 
+from ewc_nb.core.training import batches
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.fast.planning import measure
 from ewc_nb.experiments.devices import cores, free_memory, out_of_memory
 from ewc_nb.experiments.experiment import Experiment, ExperimentOrLoop
 from ewc_nb.experiments.models import SmallCNN
 from ewc_nb.experiments.tasks import Data, split_tasks
-from ewc_nb.experiments.training import batches
 from ewc_nb.results.schema import Row
+from ewc_nb.sweeps.fishers import CHUNK_NUMBERS
 from ewc_nb.sweeps.runs import AfterFirstTask, Run, first_alone, later_tasks, model_for, stackable
 from ewc_nb.sweeps.stack import Tick, is_mlp, stack_of, train_stack
 
 CPU_STACK_PARAMETERS = 350_000  # beyond this a stack falls out of the cache, and only a pair still gains
 WEIGHT_COPIES = 7  # of each weight: itself, two gradients, two moments, the anchor and the stiffness
 STACK_SECONDS = 30.0  # nothing of a stack is drawn or saved until it ends
+LONGEST_STACK_SECONDS = 600.0  # for a stack whose width makes the sweep clearly quicker, as on a GPU
+COST_OF_A_RUN = 0.6  # at most, for each run that is added to such a stack, as a share of what one cost before
 
 
 @dataclass(frozen=True)
@@ -33,27 +36,22 @@ class Pace:
     step_seconds: float  # for one step of such a stack
 
     def seconds(self, steps: int, workers: int) -> float:
-        """Roughly how long so many steps will take. It leaves the Fishers out."""
+        """Roughly how long so many steps will take."""
         return steps * self.step_seconds / self.width / workers
 
 
-def count_steps(experiment: Experiment, task_count: int, runs: Sequence[Run]) -> int:
-    """The training steps that these runs take, with each seed's first task counted once."""
-    return experiment.steps * (len({run.seed for run in runs}) + (task_count - 1) * len(runs))
-
-
-def time_warning(seconds: float, study: ExperimentOrLoop) -> str:
+def time_warning(seconds: float, subject: ExperimentOrLoop) -> str:
     """What to tell the user about a sweep that will take an hour or more. Empty for a shorter one."""
     if seconds < 3600:
         return ""
     return (
-        f"This will take about {seconds / 3600:,.1f} hours. Each finished run is kept if you stop.{gpu_advice(study)}"
+        f"This will take about {seconds / 3600:,.1f} hours. Each finished run is kept if you stop.{gpu_advice(subject)}"
     )
 
 
-def gpu_advice(study: ExperimentOrLoop) -> str:
+def gpu_advice(subject: ExperimentOrLoop) -> str:
     """A sentence to add to a warning about time, or nothing."""
-    return " This preset needs a GPU; cifar10-fitted does not." if study.name == "cifar10" else ""
+    return " This preset needs a GPU; cifar10-fitted does not." if subject.name == "cifar10" else ""
 
 
 def useful_width(model: nn.Module) -> int:
@@ -72,7 +70,7 @@ def capacity(experiment: Experiment, data: Data) -> tuple[int, int]:
     parameters = sum(p.numel() for p in model.parameters())
     with torch.enable_grad():
         activations = measure(Classifier(model), x[:2])[1] * experiment.batch
-    bytes_a_run = WEIGHT_COPIES * parameters * x.element_size() + 2 * activations
+    bytes_a_run = (WEIGHT_COPIES * parameters + CHUNK_NUMBERS) * x.element_size() + 2 * activations
     runs_in_memory = max(1, free_memory(x.device) // 2 // bytes_a_run)
     if x.device.type != "cpu":
         return 1, runs_in_memory
@@ -111,22 +109,27 @@ def time_step(experiment: Experiment, data: Data, width: int, tick: Tick) -> flo
     return min(end - start for start, end in pairwise(times))
 
 
-def find_pace(experiment: Experiment, data: Data, task_count: int, width: int, tick: Tick) -> Pace:
-    """Time stacks of up to `width` runs, and narrow them while they are too slow or too large."""
+def find_pace(experiment: Experiment, data: Data, most: int, tick: Tick) -> Pace:
+    """Time ever wider stacks, of up to `most` runs. Starting narrow, no trial takes much more memory than is needed."""
+    steps = experiment.steps * max(1, data.sizes.count - 1)
     pace = None
-    while True:
+    width = 1
+    while pace is None or pace.width < most:
         try:
             trial = Pace(width, time_step(experiment, data, width, tick))
         except RuntimeError as error:
-            width = narrower(error, width, experiment)
-            continue
-        if pace is not None and trial.step_seconds > 0.8 * pace.step_seconds:
-            return pace  # bound by launches: narrower stacks would end no sooner
+            narrower(error, width, experiment)  # raises, unless a narrower stack has fitted
+            break
+        seconds = steps * trial.step_seconds
+        if pace is not None and seconds > STACK_SECONDS:
+            added = (trial.step_seconds - pace.step_seconds) / (width - pace.width)
+            quicker = added < COST_OF_A_RUN * pace.step_seconds / pace.width
+            if not quicker or seconds > LONGEST_STACK_SECONDS:
+                break
         pace = trial
-        seconds = trial.step_seconds * experiment.steps * (task_count - 1)
-        if seconds <= STACK_SECONDS or width == 1:
-            return pace
-        width = max(1, min(width // 2, int(width * STACK_SECONDS / seconds)))
+        width = min(most, max(2 * width, int(width * STACK_SECONDS / seconds)))
+    assert pace is not None
+    return pace
 
 
 def stacks_of(runs: Sequence[Run], workers: int, width: int) -> list[list[list[Run]]]:

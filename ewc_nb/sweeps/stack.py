@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from ewc_nb.core.tasks import Task, class_positions
 from ewc_nb.engine.inputs import map_tensors
 from ewc_nb.experiments.models import SmallCNN
-from ewc_nb.experiments.tasks import Task, class_positions
 
 Weights = dict[str, Tensor]
 Backprop = Callable[[Tensor, Tensor, Tensor, list[Tensor]], None]  # (x, y, mask, g): adds the gradient to g
@@ -77,30 +77,38 @@ def mlp_backprop(theta: Weights) -> Backprop:
     return add
 
 
-def cnn_logits(model: nn.Module, state: Weights, x: Tensor) -> Tensor:
-    """The logits of a SmallCNN. Its runs lie side by side as channels, which is faster than vmap on a CPU."""
+def cnn_logits(model: nn.Module, state: Weights, x: Tensor, calls: list[tuple[str, Tensor, Tensor]]) -> Tensor:
+    """The logits of a SmallCNN. Its runs lie side by side as channels, which is faster than vmap on a CPU.
+
+    calls: gets the name, the input and the output of each layer that has parameters.
+    """
+
+    def noted(name: str, inputs: Tensor, output: Tensor) -> Tensor:
+        calls.append((name, inputs.detach(), output))
+        return output
+
     runs = len(next(iter(state.values())))
     groups = 1  # the first layer's input is the same for all
     for i, layer in model.named_children():
         if isinstance(layer, nn.Sequential):
             weight = state[f"{i}.0.weight"].flatten(0, 1).contiguous(memory_format=torch.channels_last)
             norm = (state[f"{i}.1.{key}"].flatten() for key in ("running_mean", "running_var", "weight", "bias"))
-            x = F.conv2d(x, weight, stride=2, padding=1, groups=groups)
-            x = F.batch_norm(x, *norm, training=model.training)  # type: ignore[misc,arg-type]
+            x = noted(f"{i}.0", x, F.conv2d(x, weight, stride=2, padding=1, groups=groups))
+            x = noted(f"{i}.1", x, F.batch_norm(x, *norm, training=model.training))  # type: ignore[misc,arg-type]
             groups = runs
         elif isinstance(layer, nn.Flatten):
             x = x.unflatten(1, (runs, -1)).transpose(0, 1).flatten(2)  # runs × examples × features
         elif isinstance(layer, nn.Linear):
-            x = torch.bmm(x, state[f"{i}.weight"].mT) + state[f"{i}.bias"][:, None]
+            x = noted(i, x, torch.bmm(x, state[f"{i}.weight"].mT) + state[f"{i}.bias"][:, None])
         else:
-            x = x.relu_()
+            x = x.relu()
     return x
 
 
 def module_logits(model: nn.Module, state: Weights, x: Tensor) -> Tensor:
     """The logits of a preset's convolutional network, from its stacked parameters and buffers."""
     if isinstance(model, SmallCNN):
-        return cnn_logits(model, state, x)
+        return cnn_logits(model, state, x, calls=[])
 
     def forward(one_run: Weights) -> Tensor:
         return torch.func.functional_call(model, one_run, (x,), tie_weights=False)

@@ -1,4 +1,4 @@
-"""`sweep`: turn what a user asks for into runs, and train those that are not saved yet."""
+"""`sweep`: train the runs that a results file lacks."""
 
 import os
 import sys
@@ -6,8 +6,6 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from itertools import islice
-from numbers import Number
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,117 +14,29 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from ewc_nb.engine.estimators import (
-    FAMILIES,
-    Batched,
-    EstimatorLike,
-    Exact,
-    check_count,
-    check_estimator,
-    from_name,
-    name_of,
-)
-from ewc_nb.engine.penalty.ewc import check_lambda
-from ewc_nb.experiments.experiment import CONTROL_FISHERS, ControlFisher, ExperimentOrLoop, check_name
+from ewc_nb.experiments.experiment import ExperimentOrLoop
 from ewc_nb.experiments.presets import resolve_preset
 from ewc_nb.results.saving import ResultsFile, lock_of, spare_of
 from ewc_nb.results.schema import (
-    OUR_NAME,
     Row,
+    count_tasks,
     from_text,
     header_for,
     key_of,
-    lambda_key,
     tasks_in,
     to_lines,
     trimmed,
     with_one_spelling_of_lambda,
 )
 from ewc_nb.results.summary import quantity
-from ewc_nb.sweeps.runs import Run, blank_row
+from ewc_nb.sweeps.choosing import choose_runs
+from ewc_nb.sweeps.cluster import connect
+from ewc_nb.sweeps.runs import Listener, Run, blank_row
 from ewc_nb.sweeps.schedule import time_warning
-from ewc_nb.sweeps.sources import Listener, Source, Survey, source_of
-from ewc_nb.sweeps.workers import connect
+from ewc_nb.sweeps.trainers import Ready, Trainer, trainer_for
 
-MAX_RUNS = 100_000  # about what a results file can hold
-TOO_MANY = f"That is more than {MAX_RUNS:,} runs. Sweep fewer seeds at a time."
 BYTES_A_TASK = 3 * len("1.23457e-05,")  # at most, in a row of a results file
 BYTES_FOR_THE_REST = 100  # the device's name, the means and the seconds
-
-
-# Choosing the runs
-
-
-def parse_estimator(text: str, study: ExperimentOrLoop) -> EstimatorLike | ControlFisher:
-    """The estimator of this name, in any letter case. `exact-n` and a bare `batched` take the study's n and b."""
-    name = "".join(text.split()).upper()
-    short: dict[str, EstimatorLike | ControlFisher] = {str(control): control for control in CONTROL_FISHERS}
-    n, b = study.sizes
-    short |= {"EXACT-N": Exact(n), "EXACT(N)": Exact(n), "BATCHED": Batched(b), "BATCHED-SUM": Batched(b, "sum")}
-    if name in short:
-        return short[name]
-    estimator = from_name(text)
-    if estimator is None:
-        names = ", ".join(sorted({*FAMILIES, *short} - {"EXACT(N)"})).lower()
-        raise ValueError(
-            f"There is no estimator {text!r}. Choose from {names}, "
-            "or give a size as in 'exact(n=100)' or 'batched(b=64)'."
-        )
-    return estimator
-
-
-def listed(values: Any, what: str) -> list[Any]:
-    """One value or several as a list, which must be neither empty nor too long."""
-    several = isinstance(values, Iterable) and not isinstance(values, str)
-    found = list(islice(values, MAX_RUNS + 1)) if several else [values]  # it may have no end
-    if len(found) > MAX_RUNS:
-        raise ValueError(TOO_MANY)
-    if not found:
-        raise ValueError(f"Choose at least one {what}.")
-    return found
-
-
-def choose_estimators(estimators: Any, study: ExperimentOrLoop) -> list[EstimatorLike | ControlFisher]:
-    """The user's `estimators=` as a list of estimators and functions, each with a name of its own."""
-    chosen: dict[str, Any] = {}
-    for estimator in listed(study.estimators if estimators is None else estimators, "estimator"):
-        if isinstance(estimator, str):
-            estimator = parse_estimator(estimator, study)
-        elif not isinstance(estimator, ControlFisher):
-            check_estimator(estimator)
-        name = name_of(estimator)
-        check_name(name)
-        if callable(estimator) and OUR_NAME.fullmatch(name):
-            raise ValueError(f"The name {name!r} is taken. Results go by name, so rename your function.")
-        if chosen.setdefault(name, estimator) != estimator:
-            raise ValueError(f"Two estimators are called {name!r}. Results go by name, so rename your function.")
-    return list(chosen.values())
-
-
-def check_seed(seed: Any) -> int:
-    if check_count("A seed", seed, least=0) >= 2**63:
-        raise ValueError(f"A seed must be below 2⁶³, which {seed} is not.")
-    return int(seed)
-
-
-def choose_runs(study: ExperimentOrLoop, seeds: Any, estimators: Any, lambdas: Any, normalize: bool) -> list[Run]:
-    """For each seed, a run without EWC and then every estimator at every λ. A number of seeds counts from 0."""
-    if isinstance(seeds, Number):
-        seeds = range(check_count("The number of seeds", seeds))
-    chosen = choose_estimators(estimators, study)
-    values = map(check_lambda, listed(study.lambdas if lambdas is None else lambdas, "λ"))
-    lams = {lambda_key(lam): lam for lam in values}.values()
-    seeds = listed(seeds, "seed")
-    if len(seeds) * (1 + len(chosen) * len(lams)) > MAX_RUNS:
-        raise ValueError(TOO_MANY)
-    runs = []
-    for seed in dict.fromkeys(map(check_seed, seeds)):
-        runs.append(Run(None, 0.0, seed))
-        runs += [Run(estimator, lam, seed, bool(normalize)) for estimator in chosen for lam in lams]
-    return runs
-
-
-# Training them into a file
 
 
 def as_saved(rows: Sequence[Row]) -> pd.DataFrame:
@@ -136,12 +46,12 @@ def as_saved(rows: Sequence[Row]) -> pd.DataFrame:
     return with_one_spelling_of_lambda(trimmed(runs))
 
 
-def bytes_needed(survey: Survey, runs: Sequence[Run], task_count: int) -> int:
+def bytes_needed(ready: Ready, runs: Sequence[Run], task_count: int) -> int:
     """The most bytes that these runs can take, in a file that has columns for this many tasks."""
     kinds = {run.name: run for run in runs}.values()
-    blank = [survey.identity.stamp(blank_row(survey.identity.preset, run, task_count, "")) for run in kinds]
+    blank = [ready.identity.stamp(blank_row(ready.identity.preset, run, task_count, "")) for run in kinds]
     longest = max(len(to_lines([row], task_count).encode()) for row in blank)
-    return len(runs) * (longest + survey.task_count * BYTES_A_TASK + BYTES_FOR_THE_REST)
+    return len(runs) * (longest + ready.sizes.count * BYTES_A_TASK + BYTES_FOR_THE_REST)
 
 
 def announce(runs: list[Run]) -> str:
@@ -176,7 +86,7 @@ def file_until_finished() -> Iterator[ResultsFile]:
 
 
 def train_into(
-    file: ResultsFile, study: ExperimentOrLoop, source: Source, runs: list[Run], client: Any, progress: bool
+    file: ResultsFile, trainer: Trainer, runs: list[Run], assume_unchanged: bool, progress: bool
 ) -> pd.DataFrame:
     """Train the runs that the file lacks, and return the rows of them all."""
 
@@ -189,42 +99,46 @@ def train_into(
         if note:
             warnings.warn(note, stacklevel=1)
 
-    if client is not None and not client.nthreads():
+    if trainer.client is not None and not trainer.client.nthreads():
         say("Waiting for a worker to join the cluster.")
-    survey = source.survey(runs) if client is None else source.survey_on(client, runs)
-    runs = survey.with_codes(runs)
-    saved, trusted = file.saved_runs(survey.identity)
-    if trusted:
-        file.pin(survey.identity)
-        say(f"Taken to be yours by name alone, as an earlier release saved them: {quantity(trusted, 'run')}.")
-    rows = {key_of(row): row for row in reversed(saved.to_dict("records"))}  # of a repeat, the first counts
-    todo = [run for run in runs if run.key not in rows]
+    ready = trainer.get_ready(runs)
+    identity = ready.identity
+    if assume_unchanged and len(file.saved_runs()):
+        file.edit(lambda rows: identity.adopted(rows, file.path))
+    saved = file.saved_runs()
+    for note in identity.check(saved, file.path):
+        say(note)
+    todo = ready.missing(runs, saved)
     if todo:
-        file.check_room(bytes_needed(survey, todo, max(survey.task_count, file.task_count)))
+        task_count = max(ready.sizes.count, count_tasks(saved.columns))
+        file.check_room(len(file.content()) + bytes_needed(ready, todo, task_count))
     if todo or spare_of(file.path).exists():
         store([])  # find out now, not after the first run, if it cannot be written
+    rows = trimmed(identity.own_runs(saved)).to_dict("records")
     finished = len(runs) - len(todo)
     already = f", {finished} of them already saved" if finished else ""
-    say(f"{study.name} {survey.place}: {len(runs)} runs{already} ({announce(runs)}).")
+    say(f"{identity.preset} {ready.place}: {len(runs)} runs{already} ({announce(runs)}).")
     shape = "{percentage:3.0f}%|{bar}| {desc}{elapsed} gone, {remaining} left"
-    steps = source.count_steps(survey, todo)
+    steps = trainer.count_steps(ready, todo)
     with tqdm(total=steps, bar_format=shape, smoothing=0, disable=not progress or not todo, mininterval=1) as bar:
 
         def keep(new: list[Row]) -> None:
             nonlocal finished
+            new = list(map(identity.stamp, new))
             store(new)
-            rows.update((key_of(row), row) for row in new)
+            rows.extend(new)
             finished += len(new)
             bar.set_description_str(f"{finished}/{len(runs)} runs, ", refresh=False)
 
         def warn(seconds: float) -> None:
-            warning = time_warning(seconds, study)
+            warning = time_warning(seconds, trainer.subject)
             if warning:
                 say(warning)
 
         if todo:
-            source.train(survey, todo, Listener(warn, bar.update, keep), client)
-    return as_saved([rows[run.key] for run in runs])
+            trainer.train(ready, todo, Listener(keep, bar.update, warn))
+    by_key = {key_of(row | {"code": ""}): row for row in reversed(rows)}  # of a repeat, the first counts
+    return as_saved([by_key[run.key] for run in runs])
 
 
 def sweep(
@@ -238,6 +152,7 @@ def sweep(
     out: str | PathLike[str] | None = None,
     scheduler: str | None = None,
     progress: bool = True,
+    assume_unchanged: bool = False,
 ) -> pd.DataFrame:
     """Train each estimator at each λ, and once without EWC, for each seed. Returns one row a run.
 
@@ -251,14 +166,17 @@ def sweep(
         sweep that stops early leaves its finished runs in the working folder, in unfinished-sweep-*.csv.
     scheduler: the address of a Dask cluster to train on.
     progress: whether to say what is trained, and to show a progress bar.
+    assume_unchanged: your word that the runs in `out` were made by the code as it is now. They are marked so in the
+        file. Without it, a sweep stops if your model, tasks or loop, or anything that they use, has changed.
     """
-    study = resolve_preset(preset)
-    runs = choose_runs(study, seeds, estimators, lambdas, normalize)
-    source = source_of(study, device)
-    if device is not None and "device" not in source.options:
-        warnings.warn(f"{study.name} chooses its own device, so device={device!r} has no effect.", stacklevel=2)
+    subject = resolve_preset(preset)
+    runs = choose_runs(subject, seeds, estimators, lambdas, normalize)
+    kind = trainer_for(subject)
+    if device is not None and "device" not in kind.options:
+        warnings.warn(f"{subject.name} chooses its own device, so device={device!r} has no effect.", stacklevel=2)
     with (
         file_until_finished() if out is None else nullcontext(ResultsFile(out)) as file,
         nullcontext() if scheduler is None else connect(scheduler) as client,
+        kind(subject, [run.estimator for run in runs], device, client) as trainer,
     ):
-        return train_into(file, study, source, runs, client, progress)
+        return train_into(file, trainer, runs, assume_unchanged, progress)

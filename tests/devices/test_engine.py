@@ -1,6 +1,7 @@
 """A second device against the CPU, in float32, which every device has. `--device` chooses it."""
 
 import copy
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import standin
 from ewc_nb import EWC, Batched, Empirical, Exact, Sample, Signs, audit, convert_lambda, fisher_diagonal, sweep
+from ewc_nb.core.training import batches, train_run
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.fast.planning import make_plan
 from ewc_nb.engine.isolation import evaluating, seeded
@@ -21,12 +23,11 @@ from ewc_nb.experiments.models import Network, make_model
 from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.snapshots import setup
 from ewc_nb.experiments.tasks import split_tasks
-from ewc_nb.experiments.training import batches, train_run
 from ewc_nb.results.schema import by_task
 from ewc_nb.sweeps import schedule
 from ewc_nb.sweeps.runs import Run, first_task, later_tasks, model_for
 from ewc_nb.sweeps.stack import right_answers, stack_of, train_stack
-from helpers import CNN, TINY, Net, assert_same, data_for, random_images, randomized, small_problem
+from helpers import CNN, TINY, Net, assert_same, data_for, random_images, randomized, run, small_problem
 from recipes import like
 
 pytestmark = pytest.mark.gpu
@@ -101,7 +102,8 @@ def test_the_fisher_of_a_model_that_is_split_over_two_devices(device, frozen):
         assert_same(on_cpu(fisher_diagonal(split, data, estimator, seed=0)), expected, 2e-3)
 
 
-def test_tf32_does_not_push_the_plan_to_the_loop(device):
+def test_tf32_does_not_push_the_plan_to_the_loop(request):
+    device = request.config.option.device  # not the fixture, which switches TF32 off
     only_on("cuda", device)
     model, x = make_model(PRESETS["cifar10"], 0).to(device), torch.rand(3, 3, 32, 32)
     torch.set_float32_matmul_precision("high")
@@ -249,6 +251,15 @@ def test_a_seed_decides_the_devices_draws_and_leaves_no_trace(device):
         outside.append(draw())
     assert inside[0] == inside[1]
     assert outside == undisturbed
+
+
+def test_a_seed_decides_the_draws_of_a_card_that_has_not_started(device):
+    only_on("cuda", device)
+    draw = "with seeded(7): print(torch.rand(3, device='cuda').tolist())\n"
+    first, second = run(
+        sys.executable, "-c", f"import torch\nfrom {seeded.__module__} import seeded\n{draw * 2}"
+    ).splitlines()
+    assert first == second
 
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10", "cifar10-small"])

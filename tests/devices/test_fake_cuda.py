@@ -11,13 +11,13 @@ from PIL import Image
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from ewc_nb.core.training import batches
 from ewc_nb.engine.isolation import evaluating
 from ewc_nb.experiments import data as data_module
 from ewc_nb.experiments.data import load_data
 from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.tasks import split_tasks
-from ewc_nb.experiments.training import batches
 from ewc_nb.sweeps.stack import right_answers, stack_of, train_stack
 
 pytestmark = pytest.mark.skipif(not torch.backends.cudnn.is_available(), reason="this torch was built without CUDA")

@@ -18,7 +18,7 @@ from PIL import Image
 from torchvision.datasets import CIFAR10, MNIST
 
 from ewc_nb.cli import main
-from ewc_nb.experiments import data
+from ewc_nb.experiments import downloads
 from ewc_nb.experiments.data import Split, load_data, read_digits
 from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.lessons.widgets.sweep import SweepWidget
@@ -80,7 +80,7 @@ def server(tmp_path, monkeypatch):
             },
         ),
         (MNIST, {"mirrors": [url + "gone/", url], "resources": [("digits.gz", md5(FILES["/digits.gz"]))]}),
-        (data, {"MNIST_FILES": {"digits": md5(gzip.decompress(FILES["/digits.gz"]))}}),
+        (downloads, {"MNIST_FILES": {"digits": md5(gzip.decompress(FILES["/digits.gz"]))}}),
     ):
         for key, value in changes.items():
             monkeypatch.setattr(owner, key, value)
@@ -109,7 +109,7 @@ def test_one_command_gets_both_then_only_what_is_damaged(server, tmp_path, capsy
 def test_a_failure_says_which_file_to_put_where(server, tmp_path, capsys, monkeypatch, fault, cause):
     server.fault = fault
     if fault == "stall":
-        monkeypatch.setattr(data, "TIMEOUT", 0.3)
+        monkeypatch.setattr(downloads, "TIMEOUT", 0.3)
     assert main(["download", "cifar10"]) == 1
     said, place = capsys.readouterr().err, tmp_path / "cifar-10-python.tar.gz"
     assert cause in said

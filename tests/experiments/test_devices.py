@@ -1,6 +1,9 @@
+import os
+
 import pytest
 import torch
 
+from ewc_nb.engine.isolation import seeded
 from ewc_nb.experiments import devices
 
 
@@ -56,3 +59,26 @@ def test_each_way_to_run_out_of_memory_is_known():
     ):
         assert devices.out_of_memory(RuntimeError(message))
     assert not devices.out_of_memory(RuntimeError("mat1 and mat2 shapes cannot be multiplied"))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a shell script")
+def test_a_card_that_torch_cannot_use_is_named_unless_it_is_hidden(monkeypatch, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Tesla K80, 470.82'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(devices, "unusable_card", devices.unusable_card.__wrapped__)
+    assert devices.unusable_card() == ""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    with pytest.warns(UserWarning, match=r"Tesla K80, driver 470\.82.*Using the CPU"):
+        assert devices.get_device().type == "cpu"
+    with pytest.raises(ValueError, match="Update the driver"):
+        devices.get_device("cuda")
+
+
+def test_a_card_that_has_not_started_is_handed_the_seed_and_then_the_users(monkeypatch):
+    torch.manual_seed(5)
+    handed = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", handed.append)
+    with seeded(7):
+        assert handed == [torch.initial_seed()] != [5]
+    assert handed[1:] == [5]

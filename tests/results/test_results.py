@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 from pathlib import Path
 
 import numpy as np
@@ -66,11 +67,25 @@ FORMAT_3 = (
 )
 
 
-def test_format_3_is_written_as_it_is_read(write, tmp_path):
+FORMAT_4 = (
+    "format,preset,estimator,family,n,b,normalize,lam,seed,accuracy,accuracy_1,accuracy_2,learned_1,learned_2,"
+    "trace_1,trace_2,test_accuracy,seconds,settings,data,device,versions,code,reached,status\n"
+    "4,Mine,my_fisher,my_fisher,,,False,10,0,0.75,0.5,1,0.9,1,2,3,0.7,0.25,"
+    "code:01ab steps=5 batch=8 lr=0.001,tasks:23cd,cpu,ewc-nb 0.1.0,code:45ef,my_fisher=67ab RATE=89cd,ok\n"
+)
+FORMAT_3_REWRITTEN = re.sub(r"(?m)^3(,.*),(ok|diverged)$", r"4\1,,\2", FORMAT_3.replace(",status", ",reached,status"))
+
+
+def test_format_4_is_written_as_it_is_read(write, tmp_path):
+    save_results(load_results(write(FORMAT_4)), tmp_path / "again.csv")
+    assert (tmp_path / "again.csv").read_text("utf-8") == FORMAT_4
+
+
+def test_format_3_is_rewritten_with_all_its_cells(write, tmp_path):
     runs = load_results(write(FORMAT_3))
     assert runs.loc[0, ["lam", "test_accuracy", "code"]].tolist() == [3162277.66017, 0.7, "probe:45ef/100"]
     save_results(runs, tmp_path / "again.csv")
-    assert (tmp_path / "again.csv").read_text("utf-8") == FORMAT_3
+    assert (tmp_path / "again.csv").read_text("utf-8") == FORMAT_3_REWRITTEN
 
 
 def test_a_kill_in_the_middle_of_a_save_loses_and_changes_no_earlier_row(write):
@@ -81,7 +96,7 @@ def test_a_kill_in_the_middle_of_a_save_loses_and_changes_no_earlier_row(write):
         path = write(whole[:end])
         assert len(schema.read_file(path)[0]) == (2 if end == len(whole) - 1 else 1)
         save_results(last_row, path)
-        assert path.read_bytes() == whole
+        assert path.read_text("utf-8") == FORMAT_3_REWRITTEN
 
 
 def test_rounding_by_another_machine_or_a_spreadsheet_splits_nothing(write):
@@ -112,7 +127,7 @@ def test_a_format_1_file_takes_rows_of_other_lengths_and_keeps_its_own(write):
     path, before, new = write(), load_results(write(name="copy.csv")), load_results(write(FORMAT_2, "new.csv"))
     save_results(new, path)
     both = load_results(path)
-    pd.testing.assert_frame_equal(both[:2], before.assign(format=3))
+    pd.testing.assert_frame_equal(both[:2], before.assign(format=4))
     assert curves(both[2:])[["old", "new"]].to_numpy().tolist() == [[50, 100]]
 
 
@@ -168,7 +183,7 @@ def test_a_trip_through_a_spreadsheet_changes_nothing(write, name):
     ("content", "message"),
     [
         ("a,b\n1,2\n", "not a results file"),
-        (FORMAT_1.replace("\n1,", "\n4,"), "format 4. Upgrade"),
+        (FORMAT_1.replace("\n1,", "\n5,"), "format 5. Upgrade"),
         (FORMAT_1.replace("ok,0.8", "ok,80%"), "line 2: accuracy is '80%'"),
         (FORMAT_1.replace("ok,0.8", "ok,80"), "out of range"),
         (FORMAT_1.replace("ok,0.8", "ok,"), "no accuracy"),

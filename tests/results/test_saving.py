@@ -18,9 +18,9 @@ import torch
 from torch import nn
 
 from ewc_nb import Experiment, load_results, sweep
-from ewc_nb.results.saving import Identity, ResultsFile
+from ewc_nb.results.saving import ResultsFile
 from ewc_nb.results.schema import RUN
-from ewc_nb.sweeps import schedule, sources
+from ewc_nb.sweeps import schedule, trainers
 from ewc_nb.sweeps.own_loop import row_from
 from ewc_nb.sweeps.runs import Run
 from helpers import TINY, command, run
@@ -151,7 +151,7 @@ def rows_of(seeds, tasks=2):
 def test_three_writers_start_one_new_file(tmp_path):
     def write(out, seeds):
         file = ResultsFile(out)
-        file.saved_runs(Identity("two", "x", ""))
+        file.saved_runs()
         for rows in [[], *([row] for row in rows_of(seeds))]:
             file.add(rows)
 
@@ -162,18 +162,16 @@ def test_three_writers_start_one_new_file(tmp_path):
         assert sorted(pd.read_csv(out).seed) == [0, 1, 2, 3]
 
 
-def test_a_save_neither_reads_nor_rewrites_what_it_has_seen(tmp_path, monkeypatch):
+def test_a_writer_keeps_what_another_has_added_and_widens_the_file_for_more_tasks(tmp_path):
     one, other = ResultsFile(tmp_path / "runs.csv"), ResultsFile(tmp_path / "runs.csv")
     one.add(rows_of(range(50)))
     other.add(rows_of([50]))
-    with monkeypatch.context() as patch:
-        for method in ("read", "replace"):
-            patch.setattr(ResultsFile, method, None)
-        one.add(rows_of([50, 51]))
-        other.add(rows_of([51, 52]))
-    assert pd.read_csv(one.path).seed.tolist() == list(range(53))
-    with pytest.raises(ValueError, match="have 2 tasks, but this one has 3"):
-        one.add(rows_of([60], tasks=3))
+    one.add(rows_of([50, 51]))
+    other.add(rows_of([51, 52]))
+    other.add(rows_of([53], tasks=3))
+    saved = pd.read_csv(one.path)
+    assert saved.seed.tolist() == list(range(54))
+    assert saved.accuracy_3.count() == 1
 
 
 def test_an_interrupted_sweep_without_a_file_keeps_its_runs_and_says_where(monkeypatch, capsys):
@@ -198,7 +196,7 @@ def test_an_interrupted_sweep_without_a_file_keeps_its_runs_and_says_where(monke
 
 
 def test_what_is_too_large_is_refused_before_any_training(monkeypatch):
-    monkeypatch.setattr(sources, "train_locally", None)
+    monkeypatch.setattr(trainers, "train_locally", None)
     for seeds in (itertools.count(), range(10**30)):
         with pytest.raises(ValueError, match="fewer seeds"):
             sweep(TINY, seeds=seeds)

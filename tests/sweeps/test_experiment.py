@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,14 +15,12 @@ from torch import nn
 
 from ewc_nb import Exact, Experiment, load_results, sweep
 from ewc_nb.core import loops
-from ewc_nb.course import SweepWidget, methods_paragraph, train_run
+from ewc_nb.core.training import batches
+from ewc_nb.course import SweepWidget, methods_paragraph, setup, train_run, train_task
 from ewc_nb.experiments.data import load_data
-from ewc_nb.experiments.fingerprints import agree
 from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.tasks import split_tasks
-from ewc_nb.experiments.training import batches
 from ewc_nb.sweeps import schedule
-from ewc_nb.sweeps.probes import of_function, settings_of
 from helpers import TINY, Net
 
 ONE = {"seeds": 1, "estimators": "exact", "lambdas": 30, "progress": False, "device": "cpu"}
@@ -73,7 +72,6 @@ MODELS = [mlp, frozen, hooked, recurrent, residual, lambda: mlp(nn.BatchNorm1d(8
 def by_hand(experiment, lam):
     """Online EWC for seed 0. Returns the final accuracies and the Fishers' traces."""
     model, tasks = make_model(experiment, 0), split_tasks(load_data(experiment), 0)
-    tasks = [task.to(torch.device("cpu"), torch.float32) for task in tasks]
     optimizer, theta = torch.optim.Adam(model.parameters(), experiment.lr), dict(model.named_parameters())
     total, anchor, traces = {}, {}, []
     for task in tasks:
@@ -156,6 +154,50 @@ def test_tokens_stay_whole_numbers_and_a_shared_model_is_left_alone():
     torch.testing.assert_close(net.state_dict(), before)
 
 
+def test_dict_inputs_and_an_output_with_logits_give_the_runs_of_plain_tensors():
+    class InHalves(nn.Sequential):
+        def forward(self, left, right):
+            return SimpleNamespace(logits=super().forward(torch.cat([left, right], 1)))
+
+    def halves(seed):
+        return [(*(({"left": x[:, :2], "right": x[:, 2:]}, y) for x, y in pairs), c) for *pairs, c in blobs(seed)]
+
+    def mine(model, loader):
+        return {name: torch.full_like(p, sum(len(y) for _, y in loader)) for name, p in model.named_parameters()}
+
+    options = ONE | {"estimators": [*MINE.estimators, "signs", "uniform", mine]}
+    plain = replace(MINE, hold_out=0.25)
+    runs = [sweep(e, **options) for e in (plain, replace(plain, model=lambda: InHalves(*mlp()), tasks=halves))]
+    pd.testing.assert_frame_equal(*(r.filter(regex="accuracy|learned|trace") for r in runs), rtol=1e-3)
+
+
+def test_a_lora_model_keeps_all_its_dropout():
+    from peft import LoraConfig, get_peft_model
+    from transformers import DistilBertConfig, DistilBertForSequenceClassification
+
+    def model():
+        config = DistilBertConfig(vocab_size=9, dim=8, n_layers=2, n_heads=2, hidden_dim=8)
+        net = get_peft_model(DistilBertForSequenceClassification(config), LoraConfig(target_modules=["q_lin"]))
+        for layer in net.modules():
+            if isinstance(layer, nn.Dropout):
+                layer.register_forward_hook(lambda layer, *_: modes.append(layer.training))
+        return net
+
+    def tasks(seed):
+        pair = (
+            {"input_ids": torch.randint(1, 9, (8, 3)), "attention_mask": torch.ones(8, 3).long()},
+            torch.arange(8) % 2,
+        )
+        return [(pair, pair, [0, 1])] * 2
+
+    modes = []
+    experiment = Experiment("lora", model, tasks, steps=2, batch=4)
+    net, (task, _) = setup(experiment, device="cpu")
+    train_task(net, torch.optim.Adam(net.parameters()), task, batches(task, experiment, 0))
+    assert set(modes) == {True}
+    assert sweep(experiment, **ONE).trace_2[1] > 0
+
+
 def test_held_out_examples_are_scored_and_never_trained_on():
     for experiment in (MINE, TINY):
         whole, part = (split_tasks(load_data(replace(experiment, hold_out=share)), 3)[1] for share in (0, 0.25))
@@ -197,7 +239,7 @@ def test_a_frozen_layer_keeps_its_running_statistics(freeze):
 
     def look(model, loader):
         seen.append((int(model.get_buffer("1.0.num_batches_tracked")), int(model.get_buffer("2.num_batches_tracked"))))
-        assert not model.get_submodule("1.1").training
+        assert model.get_submodule("1.1").training != model.get_submodule("1.0").weight.requires_grad  # dropout
         return {name: torch.ones_like(p) for name, p in model.named_parameters()}
 
     seen = []
@@ -262,7 +304,7 @@ def changed(part, value):
     ],
 )
 def test_bad_input_is_named_before_any_training(monkeypatch, change, message):
-    monkeypatch.setattr("ewc_nb.sweeps.sources.train_locally", None)
+    monkeypatch.setattr("ewc_nb.sweeps.trainers.train_locally", None)
     with pytest.raises((TypeError, ValueError), match=message):
         sweep(replace(MINE, **change), seeds=3, progress=False)
 
@@ -282,7 +324,7 @@ def test_an_experiment_resumes_until_it_is_edited(tmp_path, monkeypatch, edit):
     with pytest.warns(UserWarning, match="kept apart"):
         assert load_results(tmp_path).preset.value_counts().tolist() == [2, 2]
     monkeypatch.setattr(schedule, "later_tasks", None)
-    pd.testing.assert_frame_equal(sweep(replace(MINE, model=lambda: mlp()), out=tmp_path / "a.csv", **ONE), first)
+    pd.testing.assert_frame_equal(sweep(replace(MINE), out=tmp_path / "a.csv", **ONE), first)
     with pytest.raises(ValueError, match="give the experiment another name"):
         sweep(replace(MINE, **edit), out=tmp_path / "a.csv", **ONE)
 
@@ -301,81 +343,6 @@ def my_fisher(model, loader, power=1):
 def as_in_a_cell(source):
     exec(source, names := {"__name__": "__main__"})
     return names["my_fisher"]
-
-
-def probe(source, examples=8):
-    pair = torch.ones(examples, 6), torch.zeros(examples)
-    experiment = replace(MINE, tasks=lambda seed: [(pair, pair, [0, 1])])
-    return of_function(as_in_a_cell(source), experiment, load_data(experiment), "cpu")
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [("1.0", "3.0"), ("return 2", "return 3"), ("power=1", "power=2"), ("** power", "+ power"), ("ones", "zeros")],
-)
-def test_any_edit_to_what_a_function_uses_changes_its_fingerprint(edit):
-    assert not agree(probe(SOURCE.replace(*edit)), probe(SOURCE))
-
-
-def test_a_function_is_known_by_what_it_does():
-    logged = "log = []\n" + SOURCE.replace("    return [", "    log.append(1)\n    return [")
-    for source in (logged, SOURCE.replace("helper(", "size("), SOURCE.replace("1.0", "1.00001")):
-        assert agree(probe(source), probe(SOURCE))
-    unseeded = SOURCE.replace("SCALE *", "(torch.Generator().seed() / 2**64) *")
-    assert probe(unseeded).startswith("source:")
-    needs_all = SOURCE.replace("    return [", "    assert len(loader.dataset) == 200\n    return [")
-    assert probe(needs_all, examples=200).startswith("probe:")
-
-
-def attention(heads=1, dropout=0.1):
-    layer = nn.TransformerEncoderLayer(4, heads, 8, dropout, batch_first=True)
-    return nn.Sequential(nn.Linear(6, 8), nn.Unflatten(1, (2, 4)), layer, nn.Flatten(), nn.Linear(8, 9))
-
-
-def zero_head(*middle):
-    model = mlp(*middle)
-    nn.init.zeros_(model[-1].weight)
-    return model
-
-
-def detached(stop):
-    return Net(lambda m, x: m.b(m.a(x).detach() if stop else m.a(x)), a=nn.Linear(6, 6), b=nn.Linear(6, 9))
-
-
-@pytest.mark.parametrize(
-    ("model", "edited"),
-    [
-        (attention, partial(attention, heads=4)),
-        (attention, partial(attention, dropout=0.2)),
-        (mlp, frozen),
-        (zero_head, lambda: zero_head(nn.Tanh())),
-        (partial(detached, False), partial(detached, True)),
-        (lambda: mlp(nn.BatchNorm1d(8)), lambda: mlp(nn.BatchNorm1d(8, momentum=0.05))),
-        (lambda: mlp(nn.Linear(8, 8), nn.LeakyReLU(0.1)), lambda: mlp(nn.Linear(8, 8), nn.GELU())),
-    ],
-)
-def test_a_model_is_known_by_what_it_does(model, edited):
-    def settings(make):
-        return settings_of(replace(MINE, model=make), load_data(MINE))
-
-    def rounded_otherwise():
-        net = nn.Sequential(model())
-        for p in net.parameters():
-            p.data *= 1 + 1e-6 * torch.randn_like(p)
-        return net
-
-    assert agree(settings(rounded_otherwise), settings(model))
-    assert not agree(settings(edited), settings(model))
-
-
-def test_an_edited_function_is_trained_again_and_the_old_one_is_not(tmp_path, monkeypatch):
-    def trace(source):
-        return sweep(MINE, out=tmp_path / "runs.csv", **ONE | {"estimators": as_in_a_cell(source)}).trace_1[1]
-
-    first = trace(SOURCE)
-    assert trace(SOURCE.replace("1.0", "3.0")) == 3 * first
-    monkeypatch.setattr(schedule, "later_tasks", None)
-    assert trace(SOURCE) == first
 
 
 def test_the_widget_trains_an_experiment_and_shows_no_runs_of_earlier_code():

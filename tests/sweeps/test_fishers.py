@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from ewc_nb import Batched, Empirical, Exact, Sample, fisher_diagonal
+from ewc_nb.core.training import accuracy
 from ewc_nb.experiments.tasks import split_tasks
-from ewc_nb.experiments.training import accuracy
 from ewc_nb.sweeps import fishers
 from ewc_nb.sweeps.runs import accuracies, first_task, model_for
 from ewc_nb.sweeps.stack import load_run, right_answers

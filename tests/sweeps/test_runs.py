@@ -7,6 +7,7 @@ import torch
 from pytest import approx
 
 from ewc_nb import EWC, Exact, Signs, fisher_diagonal, load_results, sweep
+from ewc_nb.core.training import batches, train_run
 from ewc_nb.engine.estimators import trace
 from ewc_nb.experiments.data import load_data
 from ewc_nb.experiments.experiment import CONTROL_FISHERS
@@ -14,7 +15,6 @@ from ewc_nb.experiments.models import make_model
 from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.snapshots import trained
 from ewc_nb.experiments.tasks import split_tasks
-from ewc_nb.experiments.training import batches, train_run
 from ewc_nb.lessons.plots.parameters import entries
 from ewc_nb.results.schema import by_task
 from ewc_nb.sweeps.fishers import held_in_any_model, held_in_last_layer, scramble
@@ -92,9 +92,9 @@ def test_controls_keep_exacts_trace_and_leave_later_heads_free(control):
 
 
 def test_trained_takes_the_steps_that_it_is_asked_for():
-    longer = trained(replace(TINY, steps=30))[0].state_dict()
-    torch.testing.assert_close(trained(TINY, steps=30)[0].state_dict(), longer)
-    torch.testing.assert_close(trained(TINY, steps=0)[0].state_dict(), make_model(TINY, 0).state_dict())
+    longer = trained(replace(TINY, steps=30), device="cpu")[0].state_dict()
+    torch.testing.assert_close(trained(TINY, device="cpu", steps=30)[0].state_dict(), longer)
+    torch.testing.assert_close(trained(TINY, device="cpu", steps=0)[0].state_dict(), make_model(TINY, 0).state_dict())
 
 
 def test_a_preset_still_gives_its_stored_first_task():
@@ -138,7 +138,11 @@ def test_a_few_steps_on_the_real_data(name, sizes):
     preset = replace(PRESETS[name], steps=2, batch=32)
     data = load_data(preset)
     assert [len(data.train[1]), len(data.test[1])] == sizes
-    assert (data.train[0].min(), data.train[0].max()) == (0, 1)
+    if name == "cifar10":  # JPEG coding moves the statistics a little
+        deviations, means = torch.std_mean(data.train[0], (0, 2, 3))
+        assert [*means, *deviations] == approx([0, 0, 0, 1, 1, 1], abs=0.03)
+    else:
+        assert (data.train[0].min(), data.train[0].max()) == (0, 1)
     few = replace(data, test=tuple(t[:: sizes[1] // 200] for t in data.test))
     (row,) = later_tasks(preset, few, first_task(preset, few, 0), [Run(Exact(16), 100.0, 0)])
     assert row["status"] == "ok"

@@ -4,7 +4,6 @@ import math
 import threading
 import traceback
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -102,17 +101,18 @@ def test_what_a_loop_cannot_honour_is_named():
 def test_a_run_that_raises_loses_no_other_and_the_resume_trains_only_it(capsys):
     def fragile(estimator, lam, seed):
         calls.append((lam, seed))
-        if broken and (lam, seed) == (1, 0):
+        if not Path("mended").exists() and (lam, seed) == (1, 0):
             raise KeyError("my own fault")
         return run(estimator, lam, seed)
 
-    calls, broken = [], True
+    calls = []
     with pytest.raises(KeyError, match="my own fault") as caught:
         sweep(study(fragile), out="runs.csv", **OPTIONS)
     shown = "".join(traceback.format_exception(caught.value))
     assert all(part in shown for part in ("in fragile", "1 of 6 runs raised, first EXACT at lambda = 1 on seed 0"))
     assert len(load_results("runs.csv")) == 5
-    calls, broken = [], False
+    calls.clear()
+    Path("mended").touch()
     assert len(sweep(study(fragile), out="runs.csv", **OPTIONS | {"progress": True})) == 6
     assert calls == [(1, 0)]
     assert "5 of them already saved" in capsys.readouterr().err
@@ -125,21 +125,6 @@ def test_divergence_is_recorded():
         return [[1.0], [math.nan if lam else 0.5, 1.0]]
 
     assert sweep(study(unstable), **OPTIONS).status.tolist() == ["ok", "diverged", "diverged"] * 2
-
-
-def test_an_edited_loop_is_not_resumed_but_a_comment_is_no_edit():
-    def run(estimator, lam, seed):
-        # As the one above, but for this line.
-        return [[0.9], [0.5 + lam / 100 + seed / 1000, 0.8]]
-
-    def tuned(estimator, lam, seed, lr):
-        return [[lr]]
-
-    assert study(run).source == study().source
-    sweep(study(partial(tuned, lr=0.1)), out="runs.csv", **OPTIONS)
-    for edited in (run, partial(tuned, lr=0.2)):
-        with pytest.raises(ValueError, match=r"text was different.*another name"):
-            sweep(study(edited), out="runs.csv", **OPTIONS)
 
 
 def test_the_widget_cancels_between_runs_and_goes_on():

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from ewc_nb.core.training import batches
 from ewc_nb.engine.penalty.ewc import EWC
 from ewc_nb.experiments.presets import get_preset
 from ewc_nb.experiments.snapshots import setup
-from ewc_nb.experiments.training import batches
 
 LAMBDA = 1000  # the best one for EXACT in the stored sweep of `digits`
 STORED = 10  # training images of each digit, for replay

@@ -18,7 +18,7 @@ from matplotlib.ticker import PercentFormatter
 from scipy import stats
 from torch import Tensor
 
-from ewc_nb.experiments.tasks import Task
+from ewc_nb.core.tasks import Task
 from ewc_nb.lessons.plots.style import (
     DARK,
     GREY,

@@ -12,8 +12,8 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MultipleLocator
 from torch import Tensor
 
+from ewc_nb.core.tasks import Task
 from ewc_nb.experiments.experiment import Experiment
-from ewc_nb.experiments.tasks import Task
 from ewc_nb.lessons.plots.charts import WRONG, class_names, draw_row, fair_sample, mark_wrong
 from ewc_nb.lessons.plots.style import DARK, GREY, Backdrop, blank_figure, log_axis, look, power
 from ewc_nb.results.schema import NO_EWC, Row, by_task, key_of

@@ -23,11 +23,11 @@ class TooLong(RuntimeError):
     """The work would take so long that the user must agree to it first."""
 
 
-def ask_if_long(seconds: float, study: ExperimentOrLoop, place: str) -> None:
+def ask_if_long(seconds: float, subject: ExperimentOrLoop, place: str) -> None:
     """Raise TooLong if this many seconds of training at a place such as "on cpu" need the user's consent."""
     if seconds > ASK_ABOVE_SECONDS:
         hours = seconds / 3600
-        raise TooLong(f"This will take about {hours:,.1f} hours {place}, so it has not started.{gpu_advice(study)}")
+        raise TooLong(f"This will take about {hours:,.1f} hours {place}, so it has not started.{gpu_advice(subject)}")
 
 
 class Job(threading.Thread):
@@ -82,9 +82,9 @@ class Job(threading.Thread):
             self.tick(0)
         return future.result()
 
-    def load(self, study: ExperimentOrLoop, function: Callable[[], T]) -> T:
+    def load(self, subject: ExperimentOrLoop, function: Callable[[], T]) -> T:
         """Wait for the function that loads the preset's data."""
-        self.begin(f"Loading the {study.dataset} images" if study.dataset else "Making the tasks")
+        self.begin(f"Loading the {subject.dataset} images" if subject.dataset else "Making the tasks")
         return self.wait_for(function)
 
     @contextmanager

@@ -1,8 +1,6 @@
 """The λ slider, over a stored sweep, a class's files, or a sweep that trains in the background."""
 
-import json
 import warnings
-from contextlib import suppress
 from html import escape, unescape
 from os import PathLike
 from pathlib import Path
@@ -11,7 +9,6 @@ from typing import Any
 import ipywidgets as w
 import pandas as pd
 from tqdm import tqdm
-from traitlets import TraitError
 
 from ewc_nb.engine.estimators import Signs, name_of
 from ewc_nb.experiments.devices import Device, available_devices, get_device
@@ -19,62 +16,29 @@ from ewc_nb.experiments.experiment import CONTROL_FISHERS, ExperimentOrLoop, fiv
 from ewc_nb.lessons.plots.style import power
 from ewc_nb.lessons.plots.sweep import SweepFigure, sweep_view, why_no_paper
 from ewc_nb.lessons.widgets.controls import LABEL, LambdaInput, checkbox, dropdown, hbox, html_area, notice, set_visible
+from ewc_nb.lessons.widgets.edits import EditGuard, Latest
 from ewc_nb.lessons.widgets.jobs import Job, TooLong, ask_if_long
 from ewc_nb.lessons.widgets.live_runs import LiveRuns
 from ewc_nb.lessons.widgets.panel import unattended
-from ewc_nb.lessons.widgets.training import Latest, TrainingPanel
-from ewc_nb.results.loading import load_results, stored_presets
-from ewc_nb.results.schema import NO_EWC, Row, to_frame
+from ewc_nb.lessons.widgets.training import TrainingPanel
+from ewc_nb.results.identity import Identity
+from ewc_nb.results.loading import functions_apart, load_results, stored_presets
+from ewc_nb.results.schema import NO_EWC, Row, to_frame, trimmed
 from ewc_nb.results.summary import quantity
+from ewc_nb.sweeps.choosing import choose_estimators, choose_runs
+from ewc_nb.sweeps.runs import Listener
 from ewc_nb.sweeps.schedule import time_warning
-from ewc_nb.sweeps.sources import Listener, source_of
-from ewc_nb.sweeps.sweep import choose_estimators, choose_runs
-
-REMEMBERED = ("preset", "seeds", "device", "normalize", "one_lambda")  # with the ticks and λ: all that Run reads
+from ewc_nb.sweeps.trainers import trainer_for
 
 
-# The controls at the last Run are kept in a hidden file beside the results, so that they outlive the kernel
-
-
-def requests_file(results: Path) -> Path:
-    return results.parent / f".{results.name}.asked.json"
-
-
-def read_requests(results: Path) -> dict[str, Any]:
-    """All the requests that are kept. Empty if the file is missing or damaged, which costs only a few clicks."""
-    try:
-        found = json.loads(requests_file(results).read_text("utf-8"))
-    except (OSError, ValueError):
-        return {}
-    return found if isinstance(found, dict) else {}
-
-
-def recall_request(results: Path | None, arguments: str) -> dict[str, Any]:
-    """The controls' values at the last Run of a widget with these arguments. Deleting the results forgets them."""
-    if results is None or not results.is_file():
-        return {}
-    values = read_requests(results).get(arguments)
-    return values if isinstance(values, dict) else {}
-
-
-def remember_request(results: Path | None, arguments: str, values: dict[str, Any]) -> None:
-    """Keep the controls' values for `recall_request`. If the folder cannot be written, the results' note says so."""
-    if results is not None and results.is_file():
-        with suppress(OSError):
-            requests_file(results).write_text(json.dumps(read_requests(results) | {arguments: values}), "utf-8")
-
-
-# The widget
-
-
-def read_files(place: str, study: ExperimentOrLoop) -> tuple[pd.DataFrame, str]:
+def read_files(place: str, subject: ExperimentOrLoop) -> tuple[pd.DataFrame, str]:
     """The preset's runs in a file or folder, and a note of what is left out."""
     if not place.strip():
         return to_frame([]), "Type the name of a results file, or of a folder of them, and press Enter."
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         runs = load_results(Path(place.strip()))
-    ours = runs[runs.preset.str.replace(r" \(variant \d+\)$", "", regex=True) == study.name]
+    ours = runs[runs.preset.str.replace(r" \(variant \d+\)$", "", regex=True) == subject.name]
     ours = ours[ours.preset.isin(ours.preset.mode()[:1])]
     notes = [str(warning.message) for warning in caught]
     others = runs.drop(ours.index)
@@ -116,6 +80,7 @@ class SweepWidget(TrainingPanel):
         self.chosen = list(map(name_of, chosen))
         self.followed = [Latest(thing) for thing in (first, *self.extras)]
         self.kept = LiveRuns(out)
+        self.identities: dict[str, Identity] = {}  # by preset: what its live runs are made with
         self.figure: SweepFigure | None = None
         self.about = ""
         self.files_note = ""
@@ -128,7 +93,6 @@ class SweepWidget(TrainingPanel):
         seeds = tuple(dict.fromkeys(run.seed for run in asked))
         counts = sorted({seeds, *(tuple(range(n)) for n in (1, 2, 3, 5, 10, 30))}, key=len)
         labels = [str(len(s)) if s == tuple(range(len(s))) else f"numbers {', '.join(map(str, s))}" for s in counts]
-        self.arguments = repr((first.name, seeds, [name_of(e) for e in chosen], self.lambdas, device))
         self.grid = self.lambdas or [1e3]  # the slider's steps, until `redraw` sets them
         self.lam = LambdaInput("λ", self.grid[0], self.steps_with, self.guarded(self.move, "slider"))
         self.ticks = [checkbox(name_of(e), e in chosen) for e in self.offered()]
@@ -153,10 +117,9 @@ class SweepWidget(TrainingPanel):
         c["lam"].layout = {"flex": "1 1 300px"}
         c["seeds"].layout = {"width": "auto", "max_width": "220px"}
         self.look_in_file()
-        if not unattended():
-            self.restore_last_request()
-            if files is None and len(self.live):
-                c["source"].value = "live"
+        if not unattended() and files is None and len(self.live):
+            c["source"].value = "live"
+            c["normalize"].value = bool(self.live[self.live.estimator != NO_EWC]["normalize"][-1:].any())
         for control in redrawing:
             control.observe(self.guarded(self.redraw), "value")
         for name in ("seeds", "one_lambda"):
@@ -180,40 +143,30 @@ class SweepWidget(TrainingPanel):
         )
         self.redraw()
 
-    def request(self) -> dict[str, Any]:
-        """What the controls ask Run for, in values that JSON can hold."""
-        values = {name: self.value(name) for name in REMEMBERED}
-        return values | {"lam": self.value("lam"), "ticks": [tick.value for tick in self.ticks]}
-
-    def restore_last_request(self) -> None:
-        """Set the controls as they stood at the last Run, unless the widget's arguments have changed since."""
-        values = recall_request(self.kept.path, self.arguments)
-        if not values:
-            return
-        for name in REMEMBERED:
-            with suppress(KeyError, TraitError):  # such as a device that this machine lacks
-                self.controls[name].value = tuple(values[name]) if name == "seeds" else values[name]
-        for tick, ticked in zip(self.ticks, values.get("ticks", []), strict=False):
-            tick.value = bool(ticked)
-        self.lam.show(values.get("lam", self.value("lam")))
-        self.look_in_file()
-
     def steps_with(self, lam: float) -> list[float]:
         """A typed λ becomes one more step of the slider."""
         return sorted({*self.grid, lam})
 
     @property
     def live(self) -> pd.DataFrame:
-        """The chosen preset's finished live runs, with the file's, but not those of a function's earlier code."""
-        return self.kept.of(self.preset.name)
+        """The chosen preset's finished live runs, with the file's, but not those of earlier code."""
+        identity = self.identities.get(self.preset.name)
+        return to_frame([]) if identity is None else functions_apart(trimmed(identity.own_runs(self.kept.all())))[0]
 
     def look_in_file(self) -> None:
-        source = source_of(self.preset, self.value("device"))
-        self.kept.look(self.preset.name, lambda: source.identify(self.extras))
+        """Take in the file's runs. Telling which are this preset's may be slow, so it is only done if it has some."""
+        subject = self.preset
+        self.kept.read_file()
+        if subject.name not in self.identities and (self.kept.all().preset == subject.name).any():
+            try:
+                with trainer_for(subject)(subject, self.extras) as trainer:
+                    self.identities[subject.name] = trainer.identify()
+            except Exception as error:  # of a user's function, which Run will show in full
+                self.kept.note = f"The runs in {self.kept.name} are not shown: {error}"
 
     def applies(self, option: str) -> bool:
-        """Whether the chosen study leaves this to the sweep. A user's own loop chooses its device, for example."""
-        return option in source_of(self.preset).options
+        """Whether the chosen subject leaves this to the sweep. A user's own loop chooses its device, for example."""
+        return option in trainer_for(self.preset).options
 
     def can_train(self, estimator: Any) -> bool:
         return self.applies("any estimator") or name_of(estimator) in self.chosen
@@ -241,7 +194,7 @@ class SweepWidget(TrainingPanel):
 
     def redraw(self) -> None:
         c = self.controls
-        study = self.preset
+        subject = self.preset
         source = self.value("source")
         normalize = self.value("normalize") and self.applies("normalize")
         for option in ("normalize", "device"):
@@ -249,18 +202,19 @@ class SweepWidget(TrainingPanel):
         for estimator, tick in zip(self.offered(), self.ticks, strict=True):
             tick.description = name_of(estimator)
             set_visible(tick, self.can_train(estimator))
-        reason = why_no_paper(study, normalize)
+        reason = why_no_paper(subject, normalize)
         c["paper"].description = f"The paper's curves ({reason})" if reason else "The paper's curves"
         c["paper"].disabled = bool(reason)
         set_visible(c["files"], source == "files")
         set_visible(c["over_stored"], source != "stored")
         self.drawn = self.finished
         runs = self.runs_to_show()
+        self.drawn_identity = self.identities.get(subject.name)
         names = list(map(name_of, self.ticked()))
         if runs is not None:  # a file may hold estimators that have no box
             names += sorted(set(runs.estimator) - {NO_EWC, *(name_of(e) for e in self.offered() if self.can_train(e))})
         options = {"over_stored": self.value("over_stored"), "paper": self.value("paper")}
-        view = sweep_view(study, normalize, names, source=source, runs=runs, lambdas=self.lambdas or (), **options)
+        view = sweep_view(subject, normalize, names, source=source, runs=runs, lambdas=self.lambdas or (), **options)
         self.figure = None
         self.about = f"<b>{source.upper()}</b> · {escape(view.about)}"
         lam = self.value("lam")
@@ -335,7 +289,9 @@ class SweepWidget(TrainingPanel):
         return f"Running: {self.finished} of {self.total} {self.what_trains}" if job.phase == "Running" else job.phase
 
     def refresh(self) -> None:
-        if self.finished > self.drawn:
+        if self.value("source") == "live" and self.drawn_identity != self.identities.get(self.preset.name):
+            self.redraw()  # the curves on the screen are of earlier code
+        elif self.finished > self.drawn:
             if self.drawn == 0 and self.value("source") != "live":
                 self.controls["source"].value = "live"  # not sooner, so that a failure leaves the stored curves in view
             elif self.value("source") == "live":
@@ -358,43 +314,50 @@ class SweepWidget(TrainingPanel):
         if self.busy:
             return
         self.take_up_edits()
-        request = self.request()
-        study = self.preset
+        subject = self.preset
         lambdas = self.value("lam") if self.value("one_lambda") else self.lambdas
         normalize = self.value("normalize") and self.applies("normalize")
-        asked = choose_runs(study, self.value("seeds"), self.ticked(), lambdas, normalize)
+        asked = choose_runs(subject, self.value("seeds"), self.ticked(), lambdas, normalize)
         device = get_device(self.value("device"))
-        source = source_of(study, device)
+        trainer = trainer_for(subject)(subject, self.extras, device)
+        guard = EditGuard(trainer)
         self.what_trains = ""
         self.warning = ""
         self.finished = 0
         self.drawn = 0
 
-        def keep(rows: list[Row]) -> None:
-            self.kept.add(study.name, rows)
-            self.finished += len(rows)
+        def train(job: Job) -> None:
+            ready = trainer.get_ready(asked)
+            self.identities[subject.name] = ready.identity
+            self.kept.read_file()
+            self.kept.add([])  # says now, not after the first run, if the file cannot be written
+            runs = asked if again else ready.missing(asked, self.kept.all())
+            self.total = len(runs)
+            self.what_trains = f"{subject.name} runs finished {ready.place}"
+
+            def begin(seconds: float) -> None:
+                if ask:
+                    ask_if_long(seconds, subject, ready.place)
+                self.warning = time_warning(seconds, subject)
+                job.begin("Running", trainer.count_steps(ready, runs), seconds or None)
+
+            def keep(rows: list[Row]) -> None:
+                guard.check()
+                self.kept.add(list(map(ready.identity.stamp, rows)))
+                self.finished += len(rows)
+
+            if runs:
+                job.begin("Timing a few steps")
+                trainer.train(ready, runs, Listener(keep, job.tick, begin))
 
         def work(job: Job) -> None:
-            job.load(study, source.load)
-            with job.using(device):
-                survey = source.survey(asked)
-                self.kept.load(survey.identity, pin=True)
-                self.kept.add(study.name, [])  # says now, not after the first run, if the file cannot be written
-                remember_request(self.kept.path, self.arguments, request)
-                finished = self.kept.rows[study.name]
-                runs = [run for run in survey.with_codes(asked) if again or run.key not in finished]
-                self.total = len(runs)
-                self.what_trains = f"{study.name} runs finished {survey.place}"
-
-                def begin(seconds: float) -> None:
-                    if ask:
-                        ask_if_long(seconds, study, survey.place)
-                    self.warning = time_warning(seconds, study)
-                    job.begin("Running", source.count_steps(survey, runs), seconds or None)
-
-                if runs:
-                    job.begin("Timing a few steps")
-                    source.train(survey, runs, Listener(begin, job.tick, keep))
+            with trainer:
+                try:
+                    job.load(subject, trainer.load)
+                    with job.using(device):
+                        train(job)
+                finally:
+                    guard.check()
 
         def show_what_was_there() -> None:
             if self.what_trains and not self.total:

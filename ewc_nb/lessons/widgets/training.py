@@ -8,11 +8,9 @@ from html import escape
 from typing import Any, ClassVar
 
 import ipywidgets as w
-from IPython.core.getipython import get_ipython
 from tqdm import tqdm
 
-from ewc_nb.engine.estimators import name_of
-from ewc_nb.experiments.data import MEGABYTES, MissingData, download
+from ewc_nb.experiments.downloads import MEGABYTES, MissingData, download
 from ewc_nb.experiments.experiment import ExperimentOrLoop
 from ewc_nb.experiments.presets import PRESETS, resolve_preset
 from ewc_nb.lessons.widgets.controls import descendants, dropdown, html_area, notice, set_visible
@@ -28,36 +26,6 @@ def running_cell() -> tuple[str | None, str | None]:
     metadata = message.get("metadata", {})
     cell = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
     return cell, message.get("header", {}).get("msg_id")
-
-
-def is_new_version(new: Any, old: Any) -> bool:
-    """Whether both are experiments, or both functions, whose results go under the same name."""
-    if callable(old):
-        return callable(new) and name_of(new) == name_of(old)
-    return hasattr(old, "name") and type(new) is type(old) and new.name == old.name
-
-
-class Latest:
-    """Follows an experiment or a function when the cell that defines it is edited and run again."""
-
-    def __init__(self, thing: Any) -> None:
-        self.thing = thing
-        self.variables: list[str] = []
-        self.shell: Any = get_ipython()
-        if self.shell is not None:  # not now, since a loop in this cell may give its variable to another thing
-            self.shell.events.register("post_run_cell", self.find_variables)
-
-    def find_variables(self, *_: object) -> None:
-        self.variables = [name for name, value in self.shell.user_ns.items() if value is self.thing]
-        self.shell.events.unregister("post_run_cell", self.find_variables)
-
-    def get(self) -> Any:
-        """What a variable that held the thing holds now, if that has the same name. Otherwise the thing itself."""
-        for variable in self.variables:
-            value = self.shell.user_ns.get(variable)
-            if value is not self.thing and is_new_version(value, self.thing):
-                return value
-        return self.thing
 
 
 class TrainingPanel(Panel):
@@ -125,7 +93,7 @@ class TrainingPanel(Panel):
 
     @property
     def preset(self) -> Any:
-        """The study that is chosen in the menu Preset."""
+        """The experiment or loop that is chosen in the menu Preset."""
         return self.presets[self.value("preset")]
 
     def start(self, *, ask: bool) -> None:

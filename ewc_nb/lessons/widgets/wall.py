@@ -16,23 +16,24 @@ from ewc_nb.engine.penalty.ewc import check_lambda
 from ewc_nb.experiments.data import load_data
 from ewc_nb.experiments.devices import Device, describe_device, get_device
 from ewc_nb.experiments.experiment import Experiment
-from ewc_nb.experiments.fingerprints import of_source
+from ewc_nb.experiments.hashing import hash_code
 from ewc_nb.experiments.models import Network
 from ewc_nb.experiments.presets import get_preset
 from ewc_nb.experiments.tasks import split_tasks
 from ewc_nb.lessons.plots.style import power
 from ewc_nb.lessons.plots.wall import AXIS_LEFT, AXIS_WIDTH, WallFigure, strengths, two_digits
 from ewc_nb.lessons.widgets.controls import LABEL, LambdaInput, as_typed, checkbox, dropdown, hbox, set_visible, slider
+from ewc_nb.lessons.widgets.edits import Latest
 from ewc_nb.lessons.widgets.jobs import Job, ask_if_long
 from ewc_nb.lessons.widgets.panel import unattended
-from ewc_nb.lessons.widgets.training import Latest, TrainingPanel
+from ewc_nb.lessons.widgets.training import TrainingPanel
 from ewc_nb.results.loading import stored_runs
 from ewc_nb.results.schema import NO_EWC, to_frame
 from ewc_nb.results.summary import curves, without_size
+from ewc_nb.sweeps.choosing import choose_estimators
 from ewc_nb.sweeps.histories import History, train_histories
-from ewc_nb.sweeps.runs import AfterFirstTask, Run
+from ewc_nb.sweeps.runs import AfterFirstTask, Run, count_steps
 from ewc_nb.sweeps.schedule import time_step
-from ewc_nb.sweeps.sweep import choose_estimators
 
 LAMBDAS = [10 ** (k / 4) for k in range(-8, 53)]
 NONE = "no EWC"
@@ -197,7 +198,7 @@ class ForgettingWall(TrainingPanel):
             if estimator is None:
                 runs.append(Run(None, 0.0, self.value("seed")))
             else:
-                code = f"{of_source(estimator)}:{id(estimator)}" if callable(estimator) else ""
+                code = hash_code({"estimator": estimator}).whole if callable(estimator) else ""
                 runs.append(Run(estimator, self.value(lam), self.value("seed"), self.value("normalize"), code))
         return runs
 
@@ -228,9 +229,9 @@ class ForgettingWall(TrainingPanel):
         def work(job: Job) -> None:
             with job.data_on(self.device, preset) as data:
                 place = describe_device(self.device)
-                steps = preset.steps * (TASKS - 1) * len(runs)
-                if kept.first is None:
-                    steps += preset.steps
+                steps = count_steps(preset, data.sizes, runs)
+                if kept.first is not None:
+                    steps -= preset.steps
                 if preset not in self.step_seconds:
                     job.begin("Timing a few steps")
                     self.step_seconds[preset] = time_step(preset, data, 1, job.tick)

@@ -19,7 +19,7 @@ from ewc_nb.lessons.widgets.sweep import SweepWidget
 from ewc_nb.lessons.widgets.wall import ForgettingWall
 from ewc_nb.results.loading import stored_presets
 from ewc_nb.results.saving import ResultsFile
-from ewc_nb.sweeps import schedule, sources
+from ewc_nb.sweeps import schedule, trainers
 from helpers import TINY
 
 
@@ -144,7 +144,7 @@ def test_live_runs_come_back_and_only_the_missing_are_trained():
     assert "all finished" in again.status.value
 
 
-def test_a_restart_remembers_what_run_was_asked_for():
+def test_a_restart_shows_what_run_was_asked_for():
     widget = SweepWidget(TINY, **SHORT)
     widget.controls["seeds"].value = (0, 1)
     widget.controls["normalize"].value = True
@@ -154,11 +154,10 @@ def test_a_restart_remembers_what_run_was_asked_for():
     assert "Run trains 2 estimators at λ = 2.5×10², on 2 seeds." in widget.status.value
     assert sorted(run(widget).lam) == [0] * 2 + [250] * 4
     again = SweepWidget(TINY, **SHORT)
-    assert again.request() == widget.request()
+    again.ticks[2].value = True
+    again.controls["lam"].value = 250
     assert again.readout.value == widget.readout.value
-    assert SweepWidget(TINY, seeds=3, **SHORT).value("seeds") == (0, 1, 2)  # an edited cell wins
-    Path(".live-runs.csv.asked.json").write_text("{")
-    assert SweepWidget(TINY, **SHORT).value("seeds") == (0,)
+    assert sorted(path.name for path in Path().iterdir()) == ["live-runs.csv", "live-runs.csv.lock"]
 
 
 def test_a_finished_run_always_shows():
@@ -207,7 +206,7 @@ def test_run_trains_the_experiment_and_the_function_as_the_notebook_now_has_them
     after_the_cell = []
     events = SimpleNamespace(register=lambda event, call: after_the_cell.append(call), unregister=lambda *args: None)
     shell = SimpleNamespace(user_ns={"experiment": TINY, "mine": function_with(1.0)}, events=events)
-    monkeypatch.setattr("ewc_nb.lessons.widgets.training.get_ipython", lambda: shell)
+    monkeypatch.setattr("ewc_nb.lessons.widgets.edits.get_ipython", lambda: shell)
     widget = SweepWidget(TINY, estimators=shell.user_ns["mine"], lambdas=1, out=None)
     for callback in after_the_cell:
         callback(None)
@@ -286,7 +285,7 @@ def test_the_papers_curves_alone_have_a_legend_and_gaps():
 
 def test_cancel_does_not_wait_for_the_data(monkeypatch):
     loading, release = threading.Event(), threading.Event()
-    monkeypatch.setattr(sources, "load_data", lambda preset: loading.set() or release.wait(60))
+    monkeypatch.setattr(trainers, "load_data", lambda preset: loading.set() or release.wait(60))
     widget = SweepWidget("cifar10")
     widget.run_button.click()
     assert loading.wait(60)
@@ -326,7 +325,7 @@ def test_missing_data_is_offered_and_the_stored_curves_stay(tmp_path, monkeypatc
         widget.show_progress()
         seen.append((dataset, widget.status.value, widget.progress.value))
         pair = torch.rand(40, 784), torch.arange(40) % 10
-        monkeypatch.setattr(sources, "load_data", lambda preset: Data(pair, pair, "random"))
+        monkeypatch.setattr(trainers, "load_data", lambda preset: Data(pair, pair, "random"))
 
     seen = []
     monkeypatch.setattr("ewc_nb.lessons.widgets.training.download", download)

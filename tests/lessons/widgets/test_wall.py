@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from ewc_nb import EWC, Batched, Exact, sweep
+from ewc_nb.core.training import train_run
 from ewc_nb.experiments.data import load_data
 from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.snapshots import setup
 from ewc_nb.experiments.tasks import split_tasks
-from ewc_nb.experiments.training import train_run
 from ewc_nb.lessons.plots.charts import fair_sample
 from ewc_nb.lessons.plots.wall import strengths
 from ewc_nb.lessons.widgets import jobs

@@ -1,22 +1,34 @@
-"""One run of continual learning, as a plain PyTorch loop. Sweeps train faster, and are tested against this."""
+"""One run of continual learning, as a plain PyTorch loop.
+
+A sweep trains every model through this loop, unless it can train many runs side by side, which is tested against it.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
 
-from ewc_nb.engine.functions import make_loader
-from ewc_nb.engine.isolation import generator_for
-from ewc_nb.engine.penalty.ewc import EWC
-from ewc_nb.experiments.experiment import Experiment
-from ewc_nb.experiments.models import train_mode
-from ewc_nb.experiments.tasks import Task, as_scored, class_positions
+from ewc_nb.core.loaders import loader_of
+from ewc_nb.core.modes import train_mode
+from ewc_nb.core.seeds import generator_for
+from ewc_nb.core.tasks import Task, as_scored, class_positions, rows_of
 
 
-def train_run(model: nn.Module, tasks: Sequence[Task], preset: Experiment, seed: int, ewc: EWC | None = None) -> Tensor:
+class Preset(Protocol):
+    """What training needs of an Experiment: the steps on each task, the size of a batch, and the learning rate."""
+
+    @property
+    def steps(self) -> int: ...
+    @property
+    def batch(self) -> int: ...
+    @property
+    def lr(self) -> float: ...
+
+
+def train_run(model: nn.Module, tasks: Sequence[Task], preset: Preset, seed: int, ewc: Any = None) -> Tensor:
     """Train on the tasks one after the other, as the paper does.
 
     model, tasks: as `setup` returns them. The model is trained in place.
@@ -27,15 +39,34 @@ def train_run(model: nn.Module, tasks: Sequence[Task], preset: Experiment, seed:
     Returns a matrix of tasks × tasks. Its entry [t, k] is the accuracy on task k after training on task t.
     """
     optimizer = torch.optim.Adam(model.parameters(), lr=preset.lr)  # its state is kept across the tasks
-    penalty = None if ewc is None else ewc.penalty
     accuracies = []
-    for t, task in enumerate(tasks):
-        train_task(model, optimizer, task, batches(task, preset, seed), penalty)
-        if ewc is not None:
-            consolidate(ewc, task, preset.batch)
-        seen = tasks[: t + 1]
-        accuracies.append([accuracy(model, as_scored(other, seen)) for other in tasks])
+    for seen in task_by_task(model, optimizer, tasks, preset, seed, ewc):
+        accuracies.append([accuracy(model, as_scored(task, seen)) for task in tasks])
     return torch.tensor(accuracies, dtype=torch.float64, device="cpu")
+
+
+def task_by_task(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    tasks: Sequence[Task],
+    preset: Preset,
+    seed: int,
+    ewc: Any = None,
+    already_trained: int = 0,
+) -> Iterator[Sequence[Task]]:
+    """Train on each task and consolidate it. After each, yield the tasks so far, so that the caller can score them.
+
+    already_trained: how many tasks the model has learned before. The first has no penalty, so runs can share it.
+    """
+    penalty = None if ewc is None else ewc.penalty
+    for t, task in enumerate(tasks):
+        if t >= already_trained:
+            train_task(model, optimizer, task, batches(task, preset, seed), penalty)
+        if ewc is not None:
+            # An estimator that is a function of your own gets a loader, as it would in your training script.
+            data = loader_of(task.train, preset.batch) if callable(ewc.estimator) else task.train
+            ewc.consolidate(data, classes=task.classes)  # computes the Fisher, and makes the weights the anchor
+        yield tasks[: t + 1]
 
 
 def train_task(
@@ -53,7 +84,7 @@ def train_task(
     train_mode(model)  # model.train(), except that frozen layers stay in eval mode
     x, y = task.data.train
     for batch in rows:
-        logits = model(x[batch])  # batch size × outputs
+        logits = task.logits(model, rows_of(x, batch))  # batch size × outputs
         loss = task_loss(logits, y[batch], task.classes)
         if penalty is not None:
             loss = loss + penalty()
@@ -65,17 +96,8 @@ def train_task(
 def task_loss(logits: Tensor, y: Tensor, classes: Sequence[int]) -> Tensor:
     """The mean cross-entropy of logits (examples × outputs), with the softmax over the task's own outputs only."""
     own_logits = logits[:, classes]  # examples × the task's classes
-    targets = class_positions(y, classes)  # for the classes [7, 2], the label 7 becomes 0 and the label 2 becomes 1
+    targets = class_positions(y, classes)
     return F.cross_entropy(own_logits, targets)
-
-
-def consolidate(ewc: EWC, task: Task, batch_size: int) -> None:
-    """Compute the Fisher on the task's training set, and make the present weights the anchor."""
-    if callable(ewc.estimator):  # a function of your own gets a loader, as it would in your training script
-        loader = make_loader(TensorDataset(*task.train), batch_size, shuffle=True)
-        ewc.consolidate(loader, classes=task.classes)
-    else:
-        ewc.consolidate(task.train, classes=task.classes)
 
 
 @torch.no_grad()
@@ -86,7 +108,8 @@ def accuracy(model: nn.Module, task: Task) -> float:
     """
     model.eval()
     x, y = task.test
-    logits = torch.cat([model(part) for part in x.split(500)])  # examples × outputs, in parts to save memory
+    parts = [rows_of(x, slice(start, start + 500)) for start in range(0, len(y), 500)]  # to save memory
+    logits = torch.cat([task.logits(model, part) for part in parts])  # examples × outputs
     own_logits = logits[:, task.classes]
     if not own_logits.isfinite().all():
         raise FloatingPointError("The logits are not finite: training has diverged.")
@@ -94,7 +117,7 @@ def accuracy(model: nn.Module, task: Task) -> float:
     return int(correct.sum()) / len(y)
 
 
-def batches(task: Task, preset: Experiment, seed: int) -> Tensor:
+def batches(task: Task, preset: Preset, seed: int) -> Tensor:
     """The indices of the task's training examples for each step: a tensor of steps × batch size.
 
     Each epoch goes through the examples in a new order, and leaves out a last batch that would be short.
@@ -106,7 +129,8 @@ def batches(task: Task, preset: Experiment, seed: int) -> Tensor:
     steps_per_epoch = count // preset.batch
     if steps_per_epoch == 0:
         raise ValueError(f"The task has {count} training examples, too few for a batch of {preset.batch}.")
-    generator = generator_for(seed, "batches", *task.identity)
+    repeat = [f"repeat {task.repeat}"] if task.repeat else []  # so that every task has an order of its own
+    generator = generator_for(seed, "batches", *task.classes, *repeat)
     epochs = []
     for _ in range(math.ceil(preset.steps / steps_per_epoch)):
         order = torch.randperm(count, generator=generator, device="cpu")
