@@ -1,28 +1,22 @@
-"""A user's model, seen as a function from a batch of inputs to the logits of the classes that matter.
+"""A user's model, seen as a function from a batch of inputs to the logits of the classes that matter."""
 
-Whatever would make the Fisher wrong without an error of its own is refused here, with the cause and the remedy.
-"""
-
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cached_property
-from os import PathLike
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ewc_nb.engine import batches, calling, inputs
+from ewc_nb.engine.calling import call, logits_in
 from ewc_nb.engine.estimators import Fisher, check_count
-from ewc_nb.engine.graphs import kind, last_steps, leaves, nodes_of
-from ewc_nb.engine.inputs import LABEL_KEYS, Chunk, Unpack, count_rows, fields_of, take, tensors_in
+from ewc_nb.engine.inputs import Inputs, Unpack, as_given, copied_to, count_rows, tensors_in
 from ewc_nb.engine.rounding import all_finite, at_least_float32, tolerance
 
 Forward = Callable[[Any, Any], Any]
 
-LINEAR = ("Addmm", "Mm")
 TO_PYTHON = ("item", "tolist", "numpy", "__bool__", "__float__")
 
 
@@ -37,12 +31,6 @@ def check_classes(classes: Iterable[int] | Tensor | None) -> list[int] | None:
     if len(columns) < 2 or len(set(columns)) < len(columns):
         raise ValueError(f"classes must name at least two output columns, each once, not {columns}.")
     return columns
-
-
-def are_probabilities(t: Tensor, slack: float) -> bool:
-    """Whether no entry is negative, and those along the last axis sum to 1."""
-    sums = t.detach().float().sum(-1)
-    return bool((t >= 0).all()) and bool(((sums - 1).abs() < slack).all())
 
 
 class ForwardWatcher(TorchFunctionMode):
@@ -107,6 +95,11 @@ class Classifier:
         first_trainable = next(iter(self.parameters.values()))
         return next((p for p in self.model.parameters() if not p.is_meta), first_trainable).device
 
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The type that a NumPy array of floats gets."""
+        return at_least_float32(next(iter(self.parameters.values())).dtype)
+
     def zeros(self) -> Fisher:
         return {name: torch.zeros_like(p, dtype=at_least_float32(p.dtype)) for name, p in self.parameters.items()}
 
@@ -126,25 +119,12 @@ class Classifier:
         """Whether one of them is an encoder-decoder, such as T5 or BART."""
         return any(getattr(module.config, "is_encoder_decoder", False) for module in self.generators)
 
-    def inputs_and_labels(self, batch: Any) -> Chunk:
-        """A batch as (x, y): by the user's `unpack`, or by the usual forms."""
-        if self.unpack is not None:
-            return self.unpack(batch)
-        x, y = batches.inputs_and_labels(batch)
-        if isinstance(batch, list | tuple) and y is not None:
-            calling.check_tuple(self.model, batch)
-            if self.positions:
-                check_spare_masks(batch)
-        if self.positions and self.has_decoder and isinstance(batch, Mapping) and "labels" in batch:
-            return batch, y  # it makes its decoder's inputs from the labels
-        return x, y
-
-    def output(self, x: Any) -> Any:
+    def output(self, x: Inputs) -> Any:
         """All of the model's logits, unchecked. The model gets a copy of x, which it may change in place."""
-        copy = inputs.copied_to(self.device, x)
+        copy = copied_to(self.device, x)
         with ForwardWatcher(self.device, self.precision) if self.autocasts else nullcontext():
-            output = self.forward(self.model, copy) if self.forward else calling.call(self.model, copy)
-        output = calling.logits_in(output)
+            output = self.forward(self.model, as_given(copy)) if self.forward else call(self.model, copy)
+        output = logits_in(output)
         if isinstance(output, Tensor) and output.ndim == 1 and count_rows(x) == 1:
             return output[None]  # the model's own squeeze() took the batch axis
         return output
@@ -153,7 +133,7 @@ class Classifier:
         """The columns that enter the softmax."""
         return output if self.classes is None else output[..., self.classes]
 
-    def checked(self, output: Any, x: Any) -> Tensor:
+    def checked(self, output: Any, x: Inputs) -> Tensor:
         """The logits of the chosen classes, or an error that says what is wrong with the output."""
         if not isinstance(output, Tensor):
             raise TypeError(
@@ -185,68 +165,13 @@ class Classifier:
             )
         return logits
 
-    def logits(self, x: Any) -> Tensor:
+    def logits(self, x: Inputs) -> Tensor:
         """The checked logits of the chosen classes: (examples, classes), or (examples, ..., classes)."""
         return self.checked(self.output(x), x)
 
-    def tried_on(self, x: Any, y: Any) -> Self:
-        """This classifier, with what the first examples show. It raises unless its outputs are logits."""
-        sources = leaves(node for t in inputs.contents(x) if isinstance(t, Tensor) for node in nodes_of(t))
-        for name, p in self.parameters.items():
-            if id(p) in sources:
-                raise ValueError(
-                    f"The inputs were computed from the parameter {name}. Pass the raw inputs, "
-                    "and do that step in forward=lambda model, x: ..."
-                )
-        try:
-            with ForwardWatcher(self.device, self.precision) as watcher:
-                output = self.output(x)
-        except (TypeError, AttributeError, IndexError, KeyError) as error:
-            error.add_note(
-                f"x was a {type(x).__name__}. To say which part of a batch is x and which the labels, pass "
-                "unpack=lambda batch: (x, y). To say how the model takes x, pass forward=lambda model, x: ..."
-            )
-            raise
-        self.checked(output, x)
-        if any(kind(node) == "CheckpointFunction" for node in nodes_of(output)):
-            raise ValueError(
-                "Re-entrant checkpointing hides its parameters' gradients. Pass use_reentrant=False to it."
-            )
-        check_logits(output)
-        hidden = any(isinstance(module, torch.jit.ScriptModule) for module in self.model.modules())
-        tried = replace(self, shape=output.shape[1:], autocasts=watcher.autocasts, selects=watcher.selects or hidden)
-        if isinstance(x, Tensor) and isinstance(y, Tensor) and self.unpack is None:
-            self.check_second_field(y, output)
-        if output.ndim > 2 and isinstance(y, Tensor) and self.forward is None:
-            tried.check_labels_unused(x, y, output)
-        return tried
-
-    def check_second_field(self, y: Tensor, output: Tensor) -> None:
-        """In data without labels, a tuple's second field may be a mask or the lengths, which the model should get."""
-        like_mask = y.shape != output.shape and calling.is_padding(y)
-        no_class = y.ndim == 1 and self.forward is None and bool((y.long() >= output.shape[-1]).any())
-        if like_mask or no_class:
-            calling.check_spare(self.model, {1: y}, given=calling.arguments_of(self.model)[0][:1])
-
-    def check_labels_unused(self, x: Any, y: Tensor, output: Tensor) -> None:
-        """A model that predicts a sequence may need the labels as an input, and yet run without them."""
-        names = calling.arguments_of(self.model)[0]
-        given = fields_of(x) or dict.fromkeys(names[:1], x)
-        classes = y.long().clamp(0, output.shape[-1] - 1)  # its own loss may know no void label
-        for key in set(LABEL_KEYS).intersection(names).difference(x if isinstance(x, Mapping) else ()):
-            differs = False
-            with suppress(Exception):  # with labels it may return only its loss, or want them in another form
-                other = self.output(given | {key: classes})
-                differs = other.ndim == output.ndim and not torch.allclose(other, output, rtol=0.01, atol=1e-4)
-            if differs:
-                raise ValueError(
-                    f"The model's logits depend on its argument {key!r}, which it would not get. "
-                    f"Pass unpack=lambda batch: (x, y), where x is a dict of its arguments that holds {key!r} too."
-                )
-
-    def moved(self, x: Any, logits: Tensor, rows: list[int]) -> list[int]:
+    def moved(self, x: Inputs, logits: Tensor, rows: list[int]) -> list[int]:
         """Those of the rows whose logits change when the other rows of x are not with them."""
-        alone = self.logits(take(x, rows)).detach()  # not under no_grad, where torch's attention takes another path
+        alone = self.logits(x[rows]).detach()  # not under no_grad, where torch's attention takes another path
         if alone.shape[1:] != logits.shape[1:]:  # positions that the model has trimmed to the longest example
             return []
         logits = logits.detach()
@@ -254,12 +179,12 @@ class Classifier:
         close = (alone - logits[rows]).abs().flatten(1).amax(1) <= share * logits.abs().max().clamp(min=1)
         return [row for row, same in zip(rows, close.tolist(), strict=True) if not same]
 
-    def check_independent(self, x: Any, logits: Tensor, rows: Iterable[int]) -> None:
+    def check_independent(self, x: Inputs, logits: Tensor, rows: Iterable[int]) -> None:
         """p(y|x) only exists if an example's logits depend on that example alone. These rows are tried alone."""
         if any(self.moved(x, logits, [row]) for row in rows):
             self.refuse_mixing(x, logits)
 
-    def check_outlier(self, x: Any, logits: Tensor) -> None:
+    def check_outlier(self, x: Inputs, logits: Tensor) -> None:
         """Try the chunk's most unusual example alone. If the model may single out examples, try every one again."""
         if len(logits) == 1:
             return
@@ -268,16 +193,16 @@ class Classifier:
         if not self.selects:
             return
         order = torch.randperm(len(logits), generator=torch.Generator().manual_seed(0), device="cpu")
-        moved = [row for rows in order.chunk(4) for row in self.moved(x, logits, sorted(rows.tolist()))]
-        if len(moved) == 1:
+        found = [row for rows in order.chunk(4) for row in self.moved(x, logits, sorted(rows.tolist()))]
+        if len(found) == 1:
             # Rounding may have tipped a choice between two experts. A limit on the batch also tells its copies apart.
-            x = take(x, moved * len(logits))
+            x = x[found * len(logits)]
             logits = self.logits(x)
-            moved = self.moved(x, logits, [len(logits) - 1])
-        if moved:
+            found = self.moved(x, logits, [len(logits) - 1])
+        if found:
             self.refuse_mixing(x, logits)
 
-    def refuse_mixing(self, x: Any, logits: Tensor) -> None:
+    def refuse_mixing(self, x: Inputs, logits: Tensor) -> None:
         """Raise, and say whether chance or the other examples have changed the logits."""
         if self.moved(x, logits, list(range(len(logits)))):
             raise ValueError(
@@ -289,38 +214,24 @@ class Classifier:
             "over the batch axis, a missing batch_first=True, or experts that take only so many tokens."
         )
 
-    def check_labels(self, y: Any) -> None:
-        """Also where the estimator needs no labels, they show whether the model was trained as a classifier."""
-        if y is None or len(self.shape) != 1:
-            return
-        if not isinstance(y, Tensor):
-            names = inputs.has_rows(y) and isinstance(next(iter(y)), str | bytes | PathLike | None)
-            fine = names or self.forward is not None  # which may pick one head, of several with a label each
-        elif y.ndim and y.numel() == len(y):
-            fine = not y.is_floating_point() or bool((y == y.round()).all())
-        else:
-            of_other_heads = self.forward is not None and not y.is_floating_point() and y.shape[1:] != self.shape
-            fine = of_other_heads or (y.ndim == 2 and are_probabilities(y, slack=0.02))
-        if not fine:
-            raise ValueError(
-                "The labels are not one class for each example, and this is the Fisher of a softmax over classes. It "
-                "does not apply to a regression. For several yes-or-no labels at once, pass Signs() and forward=lambda "
-                "model, x: F.pad(model(x)[..., None], (1, 0)). If that field is not this softmax's label, say what is: "
-                "unpack=lambda batch: (x, y), with None for y if there is none."
-            )
-
-    def columns(self, y: Any, shape: tuple[int, ...]) -> Tensor:
+    def columns(self, y: Inputs | None, shape: tuple[int, ...]) -> Tensor:
         """Where each label stands among the chosen classes, for logits of this shape. On the CPU."""
         if y is None:
-            raise ValueError("This estimator needs labels, and the data has none. Pass (x, y), or unpack=.")
-        try:
-            y = torch.as_tensor(y, device="cpu")
-        except (TypeError, ValueError, RuntimeError):
-            raise ValueError("The labels must be class numbers, one for each example.") from None
+            raise ValueError("This estimator needs labels, and the data has no class numbers. Pass (x, y), or unpack=.")
+        if not isinstance(y, Tensor):
+            raise ValueError("The labels must be class numbers, one for each example. Pick them with unpack=.")
+        y = y.cpu()
+        if y.ndim == 2 and y.shape[1:] == self.shape:
+            if not (((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all()):
+                raise ValueError(
+                    "This estimator needs each example's true class, and these soft labels are not one-hot. "
+                    "To take the likeliest, pass y.argmax(1). EXACT, SAMPLE and SIGNS need no labels."
+                )
+            y = y.int().argmax(1)
         if y.numel() != shape[0]:
             raise ValueError(
-                f"The labels must be one class number for each example, but {shape[0]} examples have labels "
-                f"of shape {tuple(y.shape)}."
+                f"The labels must be one class number for each example, or one-hot over all the model's outputs, but "
+                f"{shape[0]} examples have labels of shape {tuple(y.shape)}."
             )
         matches = y.double().reshape(-1, 1) == torch.tensor(self.classes or range(shape[1]), device="cpu")
         strays = y.flatten()[~matches.any(1)]
@@ -328,27 +239,3 @@ class Classifier:
             place = f"outside classes={self.classes}" if self.classes else f"out of range for {shape[1]} outputs"
             raise ValueError(f"The label {strays[0].item()} is {place}. Labels are column numbers of the full output.")
         return matches.int().argmax(1)
-
-
-def check_logits(output: Tensor) -> None:
-    """Raise for probabilities. A linear layer's logits may look like them by chance."""
-    last = last_steps(output)[-1]
-    squashed = last in ("Softmax", "Sigmoid") and bool(output.min() >= 0) and bool(output.max() <= 1)
-    normalized = are_probabilities(output, slack=8 * torch.finfo(output.dtype).eps + 1e-6)
-    if squashed or (normalized and last not in (*LINEAR, "Convolution", "AccumulateGrad")):
-        raise ValueError(
-            "The model's outputs are probabilities, and the Fisher needs logits. Leave out the final softmax or "
-            "sigmoid. Or pass forward=lambda model, x: model(x).log() after a softmax, and forward=lambda model, x: "
-            "F.pad(model(x).logit(), (1, 0)) after the sigmoid of a binary classifier."
-        )
-
-
-def check_spare_masks(batch: Sequence[Any]) -> None:
-    """A tuple's further fields are not used, so none may mask out a position that has a label."""
-    y = batch[1]
-    for place, t in enumerate(batch[2:], 2):
-        fits = isinstance(y, Tensor) and isinstance(t, Tensor) and t.shape == y.shape and calling.is_binary(t)
-        if fits and ((t == 0) & (y >= 0) & (y != 255)).any():
-            raise ValueError(
-                f"The field batch[{place}] may say which positions count. Pass unpack=lambda batch: (x, y)."
-            )

@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -25,14 +25,15 @@ from ewc_nb.engine.estimators import (
     check_count,
     check_estimator,
 )
-from ewc_nb.engine.examples import expected_count, read_examples
+from ewc_nb.engine.examples import EMPTY, read_examples
 from ewc_nb.engine.fast.paths import budget, gradients, keep_freed_memory
-from ewc_nb.engine.fast.per_example import Progress, add_chunk, probabilities, split_chunk
+from ewc_nb.engine.fast.per_example import Progress, add_chunk, probabilities
 from ewc_nb.engine.fast.planning import TRIAL_EXAMPLES, Plan, make_plan
 from ewc_nb.engine.functions import run_function
-from ewc_nb.engine.inputs import Chunk, Unpack, count_rows, take, tensors_in
+from ewc_nb.engine.inputs import Chunk, Unpack, tensors_in
 from ewc_nb.engine.isolation import differentiable, evaluating, generator_for, seeded
 from ewc_nb.engine.positions import positions_that_count
+from ewc_nb.engine.refusals import check_labels, check_second_field, tried_on
 from ewc_nb.engine.rounding import all_finite
 
 SECONDS_BEFORE_PROGRESS = 5.0
@@ -81,12 +82,11 @@ def fisher_and_count(
     with differentiable(classifier.device), seeded(seed):
         if not isinstance(estimator, Estimator):
             return run_function(estimator, classifier, data, seed), None
-        total = estimator.n or expected_count(data)
-        form = "{desc}: {n:.0f} examples [{elapsed}]" if total is None else "{l_bar}{bar}| {elapsed}<{remaining}"
-        bar = tqdm(desc=str(estimator), total=total, delay=SECONDS_BEFORE_PROGRESS, leave=False, bar_format=form)
-        with evaluating(model), bar:
+        with evaluating(model):
             generator = None if seed is None else generator_for(seed, "fisher")
-            fisher, count = estimate(classifier, data, estimator, generator, progress=bar.update)
+            groups, expected = read_examples(data, classifier, estimator, generator)
+            with progress_bar(str(estimator), estimator.n or expected) as bar:
+                fisher, count = add_up(classifier, groups, estimator, generator, None, bar.update)
     if estimator.n and estimator.n > count:
         warnings.warn(f"{estimator} uses all {count} examples: there are no more.", stacklevel=3)
     if not any(f.any() for f in fisher.values()):
@@ -98,6 +98,11 @@ def fisher_and_count(
     return fisher, count
 
 
+def progress_bar(name: str, total: int | None) -> Any:
+    form = "{desc}: {n:.0f} examples [{elapsed}]" if total is None else "{l_bar}{bar}| {elapsed}<{remaining}"
+    return tqdm(desc=name, total=total, delay=SECONDS_BEFORE_PROGRESS, leave=False, bar_format=form)
+
+
 def estimate(
     classifier: Classifier,
     data: Any,
@@ -107,20 +112,33 @@ def estimate(
     progress: Progress = lambda examples: None,
 ) -> tuple[Fisher, int]:
     """The computation alone, for a model in eval mode. It touches no global state, so threads can share it."""
-    groups = read_examples(data, classifier.inputs_and_labels, estimator, generator)
+    groups, _ = read_examples(data, classifier, estimator, generator)
+    return add_up(classifier, groups, estimator, generator, plan, progress)
+
+
+def add_up(
+    classifier: Classifier,
+    groups: Iterator[list[Chunk]],
+    estimator: Estimator,
+    generator: torch.Generator | None,
+    plan: Plan | None,
+    progress: Progress,
+) -> tuple[Fisher, int]:
+    """The Fisher of these examples, and their number. Without a plan, the first few examples make one."""
     first = next(groups, None)
     if first is None:
-        hint = " The loader has drop_last=True: is it shorter than a batch?" if getattr(data, "drop_last", 0) else ""
-        raise ValueError(f"The data is empty.{hint}")
-    probe, labels = take(max(first, key=count_rows), slice(TRIAL_EXAMPLES))
+        raise ValueError(EMPTY)
+    largest = max(first, key=len)
+    trial = largest[:TRIAL_EXAMPLES]
     if plan is None:
-        classifier = classifier.tried_on(probe, labels)
-        plan = make_plan(classifier, probe, per_example=isinstance(estimator, PerExample))
-    probe_numbers = numbers_in(probe)
+        classifier = tried_on(classifier, trial)
+        check_second_field(classifier, largest)
+        plan = make_plan(classifier, trial.x, per_example=isinstance(estimator, PerExample))
+    trial_numbers = numbers_in(trial)
 
-    def examples_in(memory: int, x: Any) -> int:
+    def examples_in(memory: int, chunk: Chunk) -> int:
         """How many examples like these fit into so many bytes. Longer inputs than the first need more."""
-        return max(1, int(memory / plan.example_bytes / max(1, numbers_in(x) / probe_numbers)))
+        return max(1, int(memory / plan.example_bytes / max(1, numbers_in(chunk) / trial_numbers)))
 
     total = classifier.zeros()
     count = 0
@@ -130,19 +148,19 @@ def estimate(
     began = time.monotonic()
     slow_seconds = 0.0
     for number, group in enumerate(chain([first], groups), 1):
-        for _, y in group:
-            classifier.check_labels(y)
-        size = sum(map(count_rows, group))
+        for chunk in group:
+            check_labels(classifier, chunk.y)
+        size = sum(map(len, group))
         count += size
         if isinstance(estimator, PerExample):
-            fit = examples_in(memory, group[0][0])
+            fit = examples_in(memory, group[0])
             seconds, why = add_chunk(total, classifier, group[0], estimator, generator, plan, fit, progress)
             slow_seconds += seconds
             if slow_seconds > max(SECONDS_BEFORE_PROGRESS, (time.monotonic() - began) / 2):
                 warnings.warn(f"{estimator} is slow because of {why}. Freeze that, or use Signs().", stacklevel=4)
                 slow_seconds = -math.inf  # once is enough
         else:
-            parts = [part for x, y in group for part in split_chunk((x, y), examples_in(max(memory, BATCH_BYTES), x))]
+            parts = [part for chunk in group for part in cut(chunk, examples_in(max(memory, BATCH_BYTES), chunk))]
             # Mixing that reaches every example shows in any batch, so batches 1, 2, 4, 8... are enough for it.
             check = classifier.selects or (not plan.trusted and number.bit_count() == 1)
             any_counted |= add_batch(total, classifier, parts, estimator, generator, check)
@@ -156,9 +174,13 @@ def estimate(
     return total, count
 
 
-def numbers_in(x: Any) -> float:
+def numbers_in(chunk: Chunk) -> float:
     """The mean number of elements in one example's tensors."""
-    return max(1, sum(t.numel() for t in tensors_in(x)) / count_rows(x))
+    return max(1, sum(t.numel() for t in tensors_in(chunk.x)) / len(chunk))
+
+
+def cut(chunk: Chunk, size: int) -> list[Chunk]:
+    return [chunk[start : start + size] for start in range(0, len(chunk), size)]
 
 
 def add_batch(
@@ -175,17 +197,18 @@ def add_batch(
     """
     sums: Fisher = {}
     scale = 0.0  # the batch's gradient is scale · sums
-    for x, y in parts:
+    for part in parts:
+        x = part.x
         output = classifier.output(x)
         logits = classifier.checked(output, x)
         if check:
             classifier.check_outlier(x, logits)
         if logits.ndim > 2:
-            logits = logits[positions_that_count(classifier, x, y, output)]
+            logits = logits[positions_that_count(classifier, part, output)]
         if not len(logits):
             continue
         p = probabilities(logits)
-        labels = estimator.labels(p, partial(classifier.columns, y, p.shape), generator)
+        labels = estimator.labels(p, partial(classifier.columns, part.y, p.shape), generator)
         (vector,), largest = rescaled(list(estimator.directions(p, labels)))
         found = gradients(logits, list(classifier.parameters.values()), vector)
         size = largest.item()
@@ -199,7 +222,7 @@ def add_batch(
                 g = g * (size / scale) if size < scale else g
                 sums[name] = sums[name] + g if name in sums else g
     if sums:
-        weight = estimator.weight(sum(count_rows(x) for x, _ in parts)) * scale**2
+        weight = estimator.weight(sum(map(len, parts))) * scale**2
         squared = list(sums.values())
         torch._foreach_addcmul_([total[name] for name in sums], squared, squared, weight)
     return bool(sums)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, TensorDataset
 
+from ewc_nb.engine.batches import fields_of, label_key
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.estimators import Fisher, name_of
-from ewc_nb.engine.examples import is_dataset, is_loader
-from ewc_nb.engine.inputs import LABEL_KEYS, fields_of, rebuilt
+from ewc_nb.engine.examples import EMPTY, as_dataset, form_of
+from ewc_nb.engine.inputs import rebuilt
 from ewc_nb.engine.isolation import seeded
 from ewc_nb.engine.rounding import all_finite, at_least_float32
 
@@ -65,13 +66,12 @@ class TaskLoader:
         if self.classifier.unpack is not None and batch is not None:
             batch = self.classifier.unpack(batch)
         fields = fields_of(batch)
-        for key in [1] if isinstance(batch, list | tuple) else LABEL_KEYS:
-            if self.classifier.classes is not None and fields.get(key) is not None:
-                y = torch.as_tensor(fields[key])
-                columns = self.classifier.columns(y, (y.numel(), 0)).view(y.shape).to(y.device)
-                fields[key] = int(columns) if isinstance(fields[key], int) else columns
-                return rebuilt(batch, fields)
-        return batch
+        key = label_key(batch)
+        if self.classifier.classes is None or fields.get(key) is None:
+            return batch
+        y = torch.as_tensor(fields[key])
+        columns = self.classifier.columns(y, (y.numel(), 0)).view(y.shape).to(y.device)
+        return rebuilt(type(batch), fields | {key: int(columns) if isinstance(fields[key], int) else columns})
 
 
 class TaskExamples(Dataset[Any]):
@@ -144,12 +144,6 @@ def by_name(result: Any, model: nn.Module, who: str) -> Fisher:
     return fisher
 
 
-def not_empty(loader: Any) -> Any:
-    if is_dataset(getattr(loader, "dataset", None)) and isinstance(loader, Sized) and not len(loader):
-        raise ValueError("The data is empty, or shorter than the batch of a loader with drop_last=True.")
-    return loader
-
-
 def run_function(function: Callable[..., Any], classifier: Classifier, data: Any, seed: int | None) -> Fisher:
     """The function gets a copy of the model, in the model's current mode, and may do with it what it likes."""
 
@@ -161,22 +155,23 @@ def run_function(function: Callable[..., Any], classifier: Classifier, data: Any
             loader = TaskLoader(loader, classifier)
         return by_name(function(model, loader), classifier.model, name_of(function))
 
-    if is_loader(data):
-        return run(not_empty(data))
-    if isinstance(data, Mapping):
-        data = torch.utils.data.StackDataset(**data)
-    elif not is_dataset(data) and not isinstance(data, Dataset):
-        fields = data if isinstance(data, list | tuple) else [data]
-        data = TensorDataset(*(torch.as_tensor(field) for field in fields if field is not None))
+    form = form_of(data)
+    if form == "batch":
+        data = as_dataset(data, classifier.dtype)
+    is_counted = isinstance(data, Sized) and not isinstance(getattr(data, "dataset", data), IterableDataset)
+    if is_counted and not len(data):
+        raise ValueError(EMPTY)
+    if form == "loader":
+        return run(data)
     # Any batch size is our invention. If the function uses it, a second one must give the same result.
     seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
-    loader = not_empty(OurLoader(data, BATCH_SIZE))
+    loader = OurLoader(data, BATCH_SIZE)
     loader.size_used = False
     with seeded(seed):
         fisher = run(loader)
     if not loader.size_used:
         return fisher
-    smaller = min(BATCH_SIZE, len(data) if is_dataset(data) else BATCH_SIZE) // 2
+    smaller = min(BATCH_SIZE, BATCH_SIZE if form == "stream" else len(data)) // 2
     with seeded(seed):
         other = run(DataLoader(data, max(1, smaller)))
     difference = sum(float((f - other[name]).abs().sum()) for name, f in fisher.items())

@@ -14,6 +14,7 @@ SCALING = (
     *("Add", "Sub", "Mul", "Div", "Tanh", "Clamp", "LogSoftmax"),
     *("Clone", "ToCopy", "Alias", "Slice", "ConstantPadNd"),
 )
+LINEAR = ("Addmm", "Mm")
 MOVING = ("Permute", "Transpose")
 PICKING = ("Index", "Select", "Squeeze", "Unsqueeze", "Cat", "Stack")
 
@@ -64,6 +65,6 @@ def is_weight(node: Any) -> bool:
 def keeps_rows(nodes: Iterable[Any]) -> bool:
     """Whether the graph has no way to route an example elsewhere. A product may only be with a weight on its right."""
     return all(
-        is_weight(node.next_functions[-1][0]) if kind(node) in ("Addmm", "Mm", "T") else kind(node) in ROW_WISE
+        is_weight(node.next_functions[-1][0]) if kind(node) in (*LINEAR, "T") else kind(node) in ROW_WISE
         for node in nodes
     )

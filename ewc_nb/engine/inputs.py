@@ -1,110 +1,122 @@
-"""A model's inputs: tensors with a row for each example, in the containers that they came in."""
+"""What the engine sees of a batch: inputs and labels, which can be counted and cut as a tensor can."""
 
-import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
-Chunk = tuple[Any, Any]  # x, and the labels or None, with one row for each example
-Unpack = Callable[[Any], Chunk]
-
-LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+Unpack = Callable[[Any], tuple[Any, Any]]  # the user's own way from a batch to (x, y)
+Rows = slice | list[int]  # a slice gives views, and a list of row numbers gives copies
 
 
 class Column(list[Any]):
-    """A list with one entry for each example, as opposed to a list of fields."""
+    """A list with one entry for each example, as opposed to a list of fields. pytree does not look into it."""
+
+    def __getitem__(self, rows: Any) -> "Column":  # type: ignore[override]
+        entry = super().__getitem__
+        return Column(entry(rows) if isinstance(rows, slice) else map(entry, rows))
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A user's container of any type, as that type and what it holds by key, place or attribute."""
+
+    kind: type
+    by_key: dict[Any, Any]
+
+    def __len__(self) -> int:
+        return count_rows(self)
+
+    def __getitem__(self, rows: Rows) -> "Fields":
+        return take(self, rows)
+
+
+pytree.register_pytree_node(Fields, lambda x: ([x.by_key], x.kind), lambda inside, kind: Fields(kind, *inside))
+
+Inputs = Tensor | Column | Fields
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Examples that can go through the model together: their inputs, and their labels if they have any."""
+
+    x: Inputs
+    y: Inputs | None
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: Rows) -> "Chunk":
+        return Chunk(self.x[rows], None if self.y is None else self.y[rows])
 
 
 def has_rows(value: Any) -> bool:
-    """Whether it is a tensor, an array or a Column."""
+    """Whether it is a tensor, an array or a Column. The examples share any other field."""
     return isinstance(value, Column) or (not isinstance(value, Mapping) and getattr(value, "ndim", 0) > 0)
 
 
-def fields_of(value: Any, objects: bool = True) -> dict[Any, Any]:
-    """What a container holds, by key, place or attribute. Empty for anything else."""
-    if isinstance(value, Tensor | str) or has_rows(value):
-        return {}
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if not objects or callable(value):
-        return {}
-    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
-    attributes = {name: getattr(value, name, None) for name in names}
-    return attributes if is_dataclass(value) or any(map(has_rows, attributes.values())) else {}
+def count_rows(x: Any) -> int:
+    """The number of examples in a tensor, or in containers of them."""
+    return len(next(filter(has_rows, pytree.tree_leaves(x))))
 
 
-def rebuilt(container: Any, fields: dict[Any, Any]) -> Any:
-    """A container of the same kind that holds these fields."""
-    if isinstance(container, Mapping):
+def take(x: Any, rows: Rows) -> Any:
+    """These rows of a tensor, or of every field in containers."""
+    return pytree.tree_map(lambda field: field[rows] if has_rows(field) else field, x)
+
+
+def map_tensors(function: Callable[[Tensor], Any], x: Any) -> Any:
+    """The same containers, with the function applied to each tensor in them."""
+    return pytree.tree_map_only(Tensor, function, x)
+
+
+def tensors_in(x: Any) -> list[Tensor]:
+    """The tensors that `map_tensors` reaches."""
+    return [value for value in pytree.tree_leaves(x) if isinstance(value, Tensor)]
+
+
+def has_columns(x: Any) -> bool:
+    """Whether something differs between the examples that `map_tensors` does not reach."""
+    return any(isinstance(value, Column) for value in pytree.tree_leaves(x))
+
+
+def stacked(value: Any) -> Any:
+    """A list or an array as one tensor, if its rows are numbers of one shape. Anything else as it is."""
+    if isinstance(value, list | tuple) or (has_rows(value) and not isinstance(value, Tensor)):
+        with suppress(TypeError, ValueError, RuntimeError):  # such as the names of classes
+            return torch.stack([torch.as_tensor(row, device="cpu") for row in value])
+    return value
+
+
+def rebuilt(kind: Any, fields: dict[Any, Any]) -> Any:
+    """A container of this type that holds these fields."""
+    if issubclass(kind, Mapping):
         with suppress(TypeError):
-            return type(container)(fields)  # type: ignore[call-arg]
+            return kind(fields)
         return fields
-    if hasattr(container, "_make"):  # a named tuple
-        return container._make(fields.values())
-    if isinstance(container, list | tuple):
-        return type(container)(fields.values())
-    container = copy.copy(container)
+    if issubclass(kind, list | tuple):
+        return getattr(kind, "_make", kind)(fields.values())
+    container = kind.__new__(kind)
     for name, value in fields.items():
         object.__setattr__(container, name, value)  # also for a frozen dataclass
     return container
 
 
-def map_fields(function: Callable[[Any], Any], value: Any, objects: bool = True) -> Any:
-    """The same containers, with the function applied to everything in them."""
-    fields = {key: map_fields(function, field, objects) for key, field in fields_of(value, objects).items()}
-    return rebuilt(value, fields) if fields else function(value)
+def as_given(x: Any) -> Any:
+    """The inputs in the user's own containers."""
+    if isinstance(x, Fields):
+        return rebuilt(x.kind, {key: as_given(field) for key, field in x.by_key.items()})
+    return list(x) if isinstance(x, Column) else x
 
 
-def contents(value: Any, objects: bool = True) -> list[Any]:
-    """Everything in the containers, in the order of `map_fields`."""
-    fields = fields_of(value, objects).values()
-    return [item for field in fields for item in contents(field, objects)] if fields else [value]
-
-
-def map_tensors(function: Callable[[Tensor], Any], x: Any) -> Any:
-    """The same dicts, lists and tuples, with the function applied to each tensor in them."""
-    return map_fields(lambda value: function(value) if isinstance(value, Tensor) else value, x, objects=False)
-
-
-def tensors_in(x: Any) -> list[Tensor]:
-    """The tensors that `map_tensors` reaches."""
-    return [value for value in contents(x, objects=False) if isinstance(value, Tensor)]
-
-
-def has_columns(x: Any) -> bool:
-    """Whether something may differ between the examples that `map_tensors` does not reach."""
-    return not all(isinstance(value, Tensor | int | float | str | None) for value in contents(x, objects=False))
-
-
-def copied_to(device: torch.device, value: Any) -> Any:
-    """The same containers, with a copy of every tensor on the device."""
-    if isinstance(value, Tensor):
-        return value.to(device, copy=True)
-    if isinstance(value, Column):
-        return [copied_to(device, entry) for entry in value]
-    fields = {key: copied_to(device, field) for key, field in fields_of(value).items()}
-    return rebuilt(value, fields) if fields else value
-
-
-def count_rows(x: Any) -> int:
-    """The number of examples in a chunk, or in its x."""
-    return len(next(value for value in contents(x) if has_rows(value)))
-
-
-def take(x: Any, rows: slice | list[int]) -> Any:
-    """These rows of every field. A slice gives views, and a list of row numbers gives copies."""
-
-    def of_field(value: Any) -> Any:
-        if not has_rows(value):
-            return value  # the examples share it
-        if isinstance(value, Column):
-            return Column(value[rows] if isinstance(rows, slice) else [value[row] for row in rows])
-        return getattr(value, "iloc", value)[rows]
-
-    return map_fields(of_field, x)
+def copied_to(device: torch.device, x: Any) -> Any:
+    """The inputs with a copy of every tensor on the device, also of those in a Column."""
+    if isinstance(x, Tensor):
+        return x.to(device, copy=True)
+    if isinstance(x, Column):
+        return Column(copied_to(device, list(x)))
+    return pytree.tree_map_only((Tensor, Column), lambda field: copied_to(device, field), x)

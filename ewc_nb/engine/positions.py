@@ -6,24 +6,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ewc_nb.engine import batches, calling
-from ewc_nb.engine.classifier import LINEAR, Classifier
-from ewc_nb.engine.graphs import MOVING, PICKING, last_steps
-from ewc_nb.engine.inputs import fields_of
+from ewc_nb.engine.calling import LABEL_KEYS, arguments_of, unwrapped
+from ewc_nb.engine.classifier import Classifier
+from ewc_nb.engine.graphs import LINEAR, MOVING, PICKING, last_steps
+from ewc_nb.engine.inputs import Chunk, Fields, stacked
 
 VOID = 255  # segmentation's label for a pixel that has none. Any negative label, such as −100, means the same.
 BEYOND_CHANCE = 6  # labels that repeat their token. A masked language model keeps one in ten as it is.
 SAY_WHICH = "Pass unpack=lambda batch: (x, y), where y has the label of each position's logits, or -100 for none."
 
 
-def positions_that_count(classifier: Classifier, x: Any, y: Any, output: Tensor) -> Tensor:
+def positions_that_count(classifier: Classifier, chunk: Chunk, output: Tensor) -> Tensor:
     """Which positions count: True or False for each, of the model's whole output (examples, ..., classes).
 
     With `unpack`, the labels alone say it. Otherwise an attention_mask counts too, and anything unclear is refused.
     """
+    y: Any = chunk.y
     explicit = classifier.unpack is not None and y is not None
-    fields = {key: batches.as_one_tensor(field) for key, field in (fields_of(x) or {"input_ids": x}).items()}
-    fields = {key: t for key, t in fields.items() if isinstance(t, Tensor)}
+    named = chunk.x.by_key if isinstance(chunk.x, Fields) else {"input_ids": chunk.x}
+    fields = {key: t for key, field in named.items() if isinstance(t := stacked(field), Tensor)}
     check_class_axis(output, [y, *(t for t in fields.values() if not t.is_floating_point())], explicit)
     keep = torch.ones(output.shape[:-1], dtype=torch.bool, device=output.device)
     fields = {key: t.to(keep.device) if t.numel() <= keep.numel() else t for key, t in fields.items()}
@@ -42,7 +43,7 @@ def positions_that_count(classifier: Classifier, x: Any, y: Any, output: Tensor)
     keep &= attended
     if decodes:
         return keep
-    check_other_fields(fields, keep, attended, labelled=y is not None)
+    check_other_fields(classifier, fields, attended, labelled=y is not None)
     if classifier.generators and ids is not None and ids.shape[1] < keep.shape[1]:
         raise ValueError(f"The logits have more positions than the input, as with virtual tokens. {SAY_WHICH}")
     if y is None:
@@ -51,7 +52,7 @@ def positions_that_count(classifier: Classifier, x: Any, y: Any, output: Tensor)
         shifted = ids is not None and ids.shape == y.shape and bool((y[:, :-1] == ids[:, 1:])[keep[:, :-1]].all())
         if shifted and not repeats(y, keep, ids):
             return keep
-        if classifier.forward is None and calling.unwrapped(classifier.model) in classifier.generators:
+        if classifier.forward is None and unwrapped(classifier.model) in classifier.generators:
             return F.pad(keep[:, 1:], (0, 1)) & attended  # its own loss pairs each position with the next one's label
         refuse_shift()
     if repeats(y, keep, ids) >= BEYOND_CHANCE and len(y[keep].unique()) > 1:
@@ -114,23 +115,29 @@ def check_class_axis(output: Tensor, marks: list[Any], explicit: bool) -> None:
         )
 
 
-def check_other_fields(fields: dict[Any, Tensor], keep: Tensor, attended: Tensor, labelled: bool) -> None:
+def check_other_fields(classifier: Classifier, fields: dict[Any, Tensor], attended: Tensor, labelled: bool) -> None:
     """Raise for packed rows, and for a field that may be labels, a mask or lengths under a name that we do not know."""
-    main = max(fields, key=lambda key: fields[key].is_floating_point(), default=None)
+    names = [] if classifier.forward else arguments_of(classifier.model).names
+    used = [key for key in fields if key in names] or list(fields)
+    main = max(used, key=lambda key: fields[key].is_floating_point(), default=None)
+    known = ["attention_mask", *(LABEL_KEYS if labelled else ())]  # an object still has its labels
     for key, t in fields.items():
-        if "len" in str(key) and t.ndim == 1 and not labelled and keep.all() and t.min() < keep.shape[1]:
+        if "len" in str(key) and t.ndim == 1 and not labelled and "attention_mask" not in fields:
             raise ValueError(f"The field {key!r} may say where the padding starts. {SAY_WHICH}")
-        if t.shape not in (keep.shape, (len(keep), 1, *keep.shape[1:])):
+        if key in known or t.shape not in (
+            attended.shape,
+            (len(attended), 1, *attended.shape[1:]),
+        ):
             continue
-        t = t.reshape(keep.shape)
         if key in ("position_ids", "seq_idx"):
-            starts = t.diff() < 0 if key == "position_ids" else t.diff() > 0
+            steps = t.reshape(attended.shape).diff()
+            starts = steps < 0 if key == "position_ids" else steps > 0
             if (starts & attended[:, 1:] & attended[:, :-1]).any():
                 raise ValueError(
                     f"The field {key!r} shows that a row holds several examples. Use a collate_fn that pads. "
                     f"To count each row as one example: {SAY_WHICH}"
                 )
-        is_mask = "mask" in str(key) or t.dtype == torch.bool
-        may_be_labels = not labelled and key != main and not str(key).endswith("_ids")
-        if (is_mask or may_be_labels) and len(t[keep].unique()) > 1:
+            continue
+        is_input = str(key).endswith("_ids") or (key in used if labelled else key == main)
+        if "mask" in str(key) or t.dtype == torch.bool or not is_input:
             raise ValueError(f"The field {key!r} may say which positions count. {SAY_WHICH}")

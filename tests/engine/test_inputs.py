@@ -3,6 +3,7 @@
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -38,6 +39,12 @@ FORMS = {
     "an image's number": lambda x, y: {"image": x, "label": y, "image_id": torch.arange(len(x))},
     "one dict": lambda x, y: {"x": x, "labels": y},
     "stream": lambda x, y: DataLoader(Stream(x, y), 5),
+    "a loader's batch": lambda x, y: [x, y],
+    "arrays": lambda x, y: (x.numpy(), y.numpy()),
+    "arrays that are read-only or run backwards": lambda x, y: (x.flip(0).numpy()[::-1], np.broadcast_to(y, len(y))),
+    "a table": lambda x, y: {"x": pd.DataFrame(x.numpy()), "y": y},
+    "one-hot labels": lambda x, y: (x, torch.eye(3)[y]),
+    "one-hot labels in a loader": lambda x, y: DataLoader(TensorDataset(x, torch.eye(3, dtype=torch.bool)[y]), 7),
     "labels in a list": lambda x, y: (x, y.tolist()),
     "labels in an array": lambda x, y: (x, y.numpy()),
     "labels of 16 bits": lambda x, y: (x, y.numpy().astype("uint16")),
@@ -59,6 +66,22 @@ def test_forms_of_data(form):
     assert_same(fisher_diagonal(model, data, Batched(5), seed=0), loops.batched(model, x[order], y[order], 5))
     if not isinstance(data, DataLoader | Stream):
         assert_same(fisher_diagonal(model, data, Exact(9), seed=0), loops.exact(model, x[order[:9]]))
+
+
+def test_arrays_of_floats_get_the_models_type_also_for_a_users_function():
+    model, x, y = small_problem()
+    model, arrays = model.float(), (x.numpy(), y.numpy())
+    for estimator in (Empirical(), like(b=1)):
+        assert_same(fisher_diagonal(model, arrays, estimator), loops.empirical(model, x.float(), y), 1e-5)
+
+
+def test_one_hot_labels_count_the_full_outputs_columns():
+    model, x, y = small_problem(classes=4)
+    y = y % 2 + 1
+    found = fisher_diagonal(model, (x, torch.eye(4)[y]), Empirical(), classes=[2, 1])
+    assert_same(found, loops.empirical(model, x, y, [2, 1]))
+    with pytest.raises(ValueError, match="one-hot over all the model's outputs"):
+        fisher_diagonal(model, (x, torch.eye(2)[y - 1]), Empirical(), classes=[2, 1])
 
 
 def test_a_text_model_with_keyword_inputs_and_a_logits_attribute():
@@ -171,17 +194,24 @@ def linear(function):
         ({"data": DataLoader(TensorDataset(X), 64, drop_last=True)}, "drop_last=True"),
         ({"data": DataLoader(TensorDataset(X), 64, drop_last=True), "estimator": like()}, "drop_last=True"),
         ({"data": DataLoader(TensorDataset(X, Y), None)}, "with a batch_size"),
-        ({"data": (X, [0, 1])}, "lengths"),
-        ({"data": [(X, Y)] * 3}, r"iter\(batches\)"),
+        ({"data": (X, [0, 1])}, "y has 2 and another has 40"),
+        *(({"data": [(X, Y)] * count}, r"iter\(batches\)") for count in (1, 2, 3)),
+        ({"data": [{"input": X, "y": Y}] * 2}, r"iter\(batches\)"),
+        ({"data": [X, X]}, r"iter\(batches\)"),
+        ({"data": [(X, Y)] * 2, "estimator": like()}, r"iter\(batches\)"),
         ({"unpack": lambda batch: batch[0]}, "must return a pair"),
         ({"data": "folder"}, "must be tensors"),
         ({"data": LATE_NAN}, "inputs are not finite"),
-        ({"data": (X, Y[:5])}, "lengths"),
+        ({"data": (X, Y[:5])}, "x has 40 and another has 5"),
+        ({"data": {"input": X, "y": Y, "weights": torch.ones(3)}}, r"x\['weights'\] has 3 "),
+        ({"data": {"input": X, "y": Y, "more": {"size": [2, 2]}}}, r"x\['more'\]\['size'\] has 2 "),
+        ({"data": (X, Y, torch.ones(3)), "estimator": like()}, r"data\[2\] has 3 "),
+        ({"data": {"x": X, "task": 3}, "estimator": like()}, r"data\['task'\] has no row"),
         ({"data": X, "estimator": Empirical()}, "needs labels"),
         ({"data": X, "estimator": Batched()}, "needs labels"),
         ({"data": (X, Y + 1), "estimator": Empirical()}, "label 3 is out of range"),
         ({"data": (X, Y - 1), "estimator": Batched()}, "label -1 is out of range"),
-        ({"data": (X, torch.eye(3)[Y]), "estimator": Empirical()}, "one class number"),
+        ({"data": (X, X[:, :3] / 3), "estimator": Empirical()}, "soft labels are not one-hot"),
         ({"estimator": Empirical(), "classes": [0, 1]}, "label 2 is outside classes"),
         ({"classes": [0]}, "at least two"),
         ({"classes": [1, 1]}, "each once"),

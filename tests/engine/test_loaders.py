@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, Weighte
 
 from ewc_nb import Batched, Empirical, Exact, Sample, Signs, fisher_diagonal
 from ewc_nb.core import loops
-from ewc_nb.engine import batches, diagonal, examples
+from ewc_nb.engine import diagonal, examples
+from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.directions import draw_signs
 from ewc_nb.engine.isolation import generator_for, seeded
 from helpers import Net, assert_same, randomized, small_problem
@@ -181,8 +182,8 @@ def test_every_estimator_equals_the_loop_over_the_loaders_batches(seed, monkeypa
         groups.append([])
         with monkeypatch.context() as patch:
             patch.setattr(model.own, "forward", lambda i: groups[-1].extend(i.tolist()) or model.own.weight[i])
-            for x, _ in parts:
-                classifier.output(x)
+            for part in parts:
+                classifier.output(part.x)
         return add_batch(total, classifier, parts, *rest)
 
     monkeypatch.setattr(diagonal, "add_batch", spy)
@@ -199,11 +200,12 @@ def sorted_by_number(items):
 def test_subsets_and_batches_are_drawn_fairly_from_a_loader_that_sorts(shuffle):
     loader = DataLoader(TensorDataset(torch.arange(12)), 8, shuffle, collate_fn=sorted_by_number)
     in_subset, with_the_first = torch.zeros(12), torch.zeros(12)
+    classifier = Classifier(nn.Embedding(12, 2))
     for _ in range(300):
-        for [(x, _)] in examples.read_examples(loader, batches.inputs_and_labels, Exact(3), None):
-            in_subset[x] += 1 / 300
-        for group in examples.read_examples(loader, batches.inputs_and_labels, Batched(4), None):
-            numbers = torch.cat([x for x, _ in group])
+        for [chunk] in examples.read_examples(loader, classifier, Exact(3), None)[0]:
+            in_subset[chunk.x] += 1 / 300
+        for group in examples.read_examples(loader, classifier, Batched(4), None)[0]:
+            numbers = torch.cat([chunk.x for chunk in group])
             with_the_first[numbers] += (0 in numbers) / 300
     assert in_subset.tolist() == pytest.approx([3 / 12] * 12, abs=0.1)  # four standard errors
     assert with_the_first[1:].tolist() == pytest.approx([3 / 11] * 11, abs=0.1)
@@ -262,6 +264,25 @@ def test_a_subset_of_a_loader_that_shuffles_reads_no_more_than_it_needs():
     loader = DataLoader(range(10**4), 8, True, collate_fn=lambda items: sizes.append(8) or torch.randn(8, 4))
     fisher_diagonal(nn.Linear(4, 3), loader, Exact(20))
     assert sizes == [8, 8, 8]
+
+
+@pytest.mark.parametrize(("collate", "joins"), [(None, True), (lambda items: default_collate(items), False)])
+def test_batches_that_were_only_stacked_go_through_the_model_together(collate, joins):
+    net, x, y = small_problem()
+    sizes = []
+    model = Net(lambda m, x: sizes.append(len(x)) or m.net(x), net=net)
+    items = [{"x": row, "y": label, "path": "a.png"} for row, label in zip(x, y, strict=True)]
+    found = fisher_diagonal(model, DataLoader(items, 2, collate_fn=collate), Batched(8), seed=0)
+    assert max(sizes) == (8 if joins else 2)
+    order = torch.randperm(len(x), generator=generator_for(0, "fisher"))
+    assert_same(found, loops.batched(model, x[order], y[order], 8))
+
+
+def test_batches_of_different_lengths_stay_apart():
+    model = randomized(Net(lambda m, x: m.head(x.mean(1)), head=nn.Linear(2, 3)))
+    items = [(torch.randn(length, 2).double(), length % 3) for length in (1, 1, 4, 2, 2, 2, 1)]
+    total = sum(model(x[None]).log_softmax(1)[0, y] for x, y in items)
+    assert_same(fisher_diagonal(model, DataLoader(items), Batched(7)), loops.mean_square(model, [(1, total / 7)], 1))
 
 
 def test_a_loader_that_is_too_large_to_shuffle_is_refused(monkeypatch):

@@ -1,5 +1,7 @@
 """Which tokens and pixels count: each case is right, or refused with the way to say it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,24 +86,38 @@ def test_a_mask_is_noticed_in_an_array_a_list_or_a_tuples_third_field():
         with pytest.raises(ValueError, match="'mask' may say which positions count"):
             signs(model, {"image": images, "mask": form}, forward=lambda m, x: m(x["image"]).movedim(1, -1))
     options = {"forward": lambda m, x: m(x).movedim(1, -1)}
-    with pytest.raises(ValueError, match=r"batch\[2\] may say which positions count"):
-        signs(model, (images, masks.clamp(max=2), masks < 255), **options)
-    found = signs(model, (images, masks, masks < 255), **options)
+    for third in (masks < 255, masks / 7, masks.numpy()):
+        with pytest.raises(ValueError, match=r"batch\[2\] may say which positions count"):
+            signs(model, (images, masks, third), **options)
+    found = signs(model, (images, masks, masks < 255), unpack=lambda batch: batch[:2], **options)
     assert_same(found, by_formula(model, model(images).movedim(1, -1), masks < 255))
 
 
-@pytest.mark.parametrize("data", [(IDS, NEXT, torch.arange(3)), (IDS, NEXT, ["a", "b", "c"]), (IDS, IDS % 2)])
+@pytest.mark.parametrize("data", [(IDS, NEXT, torch.arange(3)), (IDS, NEXT, ["a", "b", "c"]), (IDS, IDS % 3)])
 def test_the_labels_of_tokens_are_not_taken_for_a_mask(data):
     model = randomized(Tagger())
     assert_same(signs(model, data), by_formula(model, model(IDS), data[1] >= 0))
 
 
-def test_a_mask_beside_the_labels_matters_only_if_it_would_leave_out_more():
+def test_labels_of_0_and_1_need_unpack_only_if_the_model_could_take_them_as_a_mask():
+    model, y = randomized(Tagger()), IDS % 2
+    expected = by_formula(model, model(IDS), y >= 0)
+    assert_same(signs(model, (IDS, y), unpack=lambda batch: batch), expected)
+    assert_same(signs(Net(Tagger.forward, embedding=model.embedding, head=model.head), (IDS, y)), expected)
+
+
+@pytest.mark.parametrize("field", [NEXT >= 0, torch.ones_like(IDS), IDS / 7])
+@pytest.mark.parametrize("key", ["loss_mask", "weights"])
+def test_a_spare_field_with_an_entry_for_each_position_is_refused_whatever_it_holds(key, field):
+    for labels in ({}, {"labels": NEXT}):
+        with pytest.raises(ValueError, match=f"'{key}' may say which positions count"):
+            signs(Tagger(), {key: field, "input_ids": IDS, "attention_mask": MASK, **labels})
+
+
+def test_an_objects_labels_are_no_spare_field():
     model = randomized(Tagger())
-    data = {"input_ids": IDS, "attention_mask": MASK, "labels": NEXT}
-    assert_same(signs(model, data | {"loss_mask": NEXT >= 0}), signs(model, data))
-    with pytest.raises(ValueError, match="'loss_mask' may say"):
-        signs(model, data | {"loss_mask": IDS > 1})
+    batch = SimpleNamespace(input_ids=IDS, attention_mask=MASK, labels=NEXT)
+    assert_same(signs(model, batch), by_formula(model, model(IDS), NEXT >= 0))
 
 
 @pytest.mark.parametrize("steps", [3, 5])
@@ -135,6 +151,7 @@ def test_as_many_classes_as_tokens_are_no_doubt_after_a_linear_layer():
         ({"input_ids": IDS, "lengths": MASK.sum(1)}, "where the padding starts"),
         ((IDS, IDS > 0), "may be meant for its argument 'attention_mask'"),
         ((IDS, MASK), "may be meant for its argument 'attention_mask'"),
+        ((IDS, MASK.flip(1)), "may be meant for its argument 'attention_mask'"),
         ({"input_ids": IDS, "valid": MASK}, "may be meant for its argument 'attention_mask'"),
         ({"input_ids": IDS, "labels": NEXT, "seq_idx": torch.tensor([[0, 0, 1, 1]] * 3)}, "several examples"),
         ({"input_ids": IDS, "position_ids": torch.tensor([[0, 1, 0, 1]] * 3)}, "a row holds several examples"),

@@ -17,6 +17,8 @@ from ewc_nb.core import loops
 from ewc_nb.engine import diagonal
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.fast import per_example
+from ewc_nb.engine.inputs import Chunk
+from ewc_nb.engine.refusals import tried_on
 from helpers import Net, assert_same, randomized, small_problem, zero_model
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -83,13 +85,25 @@ def test_a_spare_index_or_path_is_ordinary():
         (IDS, (IDS > 2).long()),
         (IDS, IDS > 2, Y),
         (IDS, Y, (IDS > 2).float()),
-        (IDS[:, :1], torch.ones(8, 1), Y),
+        (IDS, (IDS > 2).long().sort(1).values),  # padded on the left
         {"ids": IDS, "padding": IDS > 2, "labels": Y},
     ],
 )
 def test_a_mask_that_the_model_would_not_get_is_refused(data):
     with pytest.raises(ValueError, match="unpack=lambda batch"):
         fisher_diagonal(Masked(), data)
+
+
+def test_a_field_that_keywords_would_swallow_or_lose_is_refused_whatever_it_holds():
+    class Swallowing(Masked):
+        def forward(self, ids, mask=None, **more):
+            return super().forward(ids, mask)
+
+    for field in (IDS > 2, torch.ones_like(IDS), IDS / 7):
+        with pytest.raises(ValueError, match=r"batch\['valid'\], which may be meant for its argument 'mask'"):
+            fisher_diagonal(Swallowing(), {"ids": IDS, "valid": field})
+        with pytest.raises(TypeError, match="unexpected keyword argument 'valid'"):
+            fisher_diagonal(Adapter(Masked()), {"ids": IDS, "valid": field})
 
 
 def test_the_advice_for_a_mask_gives_the_fisher_and_lengths_count_as_one():
@@ -181,7 +195,7 @@ def test_a_padded_encoder_needs_no_second_forward_pass():
         embed=nn.Embedding(9, 4),
         encoder=encoder,
     )
-    assert not Classifier(model.eval()).tried_on(torch.tensor([[1, 2, 3], [4, 5, 0]]), None).selects
+    assert not tried_on(Classifier(model.eval()), Chunk(torch.tensor([[1, 2, 3], [4, 5, 0]]), None)).selects
 
 
 def routed(m, x):
@@ -286,7 +300,7 @@ def test_a_compiled_model_is_not_traced_again():
 
 def test_a_long_call_names_the_slow_parameter_once(monkeypatch):
     slow_calls, by_func = [], per_example.by_func
-    monkeypatch.setattr(diagonal, "budget", lambda device: 2**19)
+    monkeypatch.setattr(diagonal, "budget", lambda device: 2**17)
     monkeypatch.setattr(per_example, "by_func", lambda *args: slow_calls.append(1) or by_func(*args))
     for module in (diagonal, per_example):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 1000 * len(slow_calls)))

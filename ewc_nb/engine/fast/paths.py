@@ -16,7 +16,7 @@ from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.directions import Direction, rescaled
 from ewc_nb.engine.estimators import Fisher
 from ewc_nb.engine.fast.tracing import Call, RecordedPass
-from ewc_nb.engine.inputs import count_rows, has_columns, map_tensors, take, tensors_in
+from ewc_nb.engine.inputs import has_columns, map_tensors, tensors_in
 from ewc_nb.engine.rounding import at_least_float32, tolerance
 
 # The directions of some rows of a chunk, made when needed: 1,000 classes have too many to keep.
@@ -162,7 +162,7 @@ def by_func(
 
     def of_example(tensors: list[Tensor], u: Tensor, s: Tensor) -> Fisher:
         rows = iter(tensors)
-        x_i = map_tensors(lambda t: next(rows)[None], take(x, slice(1)))
+        x_i = map_tensors(lambda t: next(rows)[None], x[:1])
 
         def forward(theta: Fisher) -> Tensor:
             with replaced(classifier.model, {id(classifier.parameters[name]): t for name, t in theta.items()}):
@@ -180,12 +180,12 @@ def by_func(
     step = max(1, 2 * budget(classifier.device) // sum(f.nbytes for f in total.values()))
     with warnings.catch_warnings(), torch.no_grad():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        for start in range(0, count_rows(x), step):
+        for start in range(0, len(x), step):
             rows = slice(start, start + step)
             for group in in_groups(directions(rows), max(directions_at_once, 16)):
                 u, s = (torch.stack(parts, 1) for parts in zip(*group, strict=True))
                 # Under vmap, cuDNN's BatchNorm refuses images that have their channels last.
-                tensors = [t.detach().contiguous() for t in tensors_in(take(x, rows))]
+                tensors = [t.detach().contiguous() for t in tensors_in(x[rows])]
                 for name, squares in torch.func.vmap(of_example)(tensors, u, s).items():
                     total[name] += squares.sum(0)
     return total
@@ -196,8 +196,8 @@ def by_loop(
 ) -> None:
     """The loop of `core.loops`, one example at a time: right for any model. It checks each against `chunk_logits`."""
     wanted = {name: total[name] for name in names}
-    for i in range(count_rows(x)):
-        logits = classifier.logits(take(x, slice(i, i + 1)))
+    for i in range(len(x)):
+        logits = classifier.logits(x[i : i + 1])
         if (logits.detach() - chunk_logits[i]).abs().max() > tolerance(logits.dtype) * chunk_logits[i].abs().max():
             classifier.check_independent(x, chunk_logits, [i])
         for u, s in directions(slice(i, i + 1)):

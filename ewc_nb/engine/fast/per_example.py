@@ -19,18 +19,13 @@ from ewc_nb.engine.fast.heads import find_head, routes_from
 from ewc_nb.engine.fast.paths import by_func, by_loop, by_rules, route_from_logits
 from ewc_nb.engine.fast.planning import MIXED_ROWS, Plan
 from ewc_nb.engine.fast.tracing import record
-from ewc_nb.engine.inputs import Chunk, count_rows, take
+from ewc_nb.engine.inputs import Chunk
 from ewc_nb.engine.rounding import at_least_float32
 
 Progress = Callable[[float], object]  # told how many more examples are done
 
 SHARING_DIRECTIONS = 4  # more would make a piece so small that each backward pass is mostly overhead
 FACTOR_NUMBERS = 2**25  # of a piece's directions at the head, which may all be made at once
-
-
-def split_chunk(chunk: Chunk, size: int) -> Iterator[Chunk]:
-    """The chunk, `size` rows at a time."""
-    return (take(chunk, slice(start, start + size)) for start in range(0, count_rows(chunk), size))
 
 
 def add_chunk(
@@ -50,8 +45,9 @@ def add_chunk(
     piece_size = max(1, min(piece_size, FACTOR_NUMBERS // min(passes, plan.most_directions or 1) ** 2))
     slow_seconds = 0.0
     why = ""
-    for piece in split_chunk(chunk, piece_size):
-        at_once = 4 * examples_that_fit // count_rows(piece)
+    for start in range(0, len(chunk), piece_size):
+        piece = chunk[start : start + piece_size]
+        at_once = 4 * examples_that_fit // len(piece)
         seconds, why = add_examples(total, classifier, piece, estimator, generator, plan, at_once, progress)
         slow_seconds += seconds
     return slow_seconds, why
@@ -76,7 +72,7 @@ def add_examples(
 
     Returns the seconds spent outside the layer rules, and which parameter is to blame.
     """
-    x, y = chunk
+    x, y = chunk.x, chunk.y
     forward = record(classifier, x, plan.rules, plan.channels_last)
     if not plan.trusted:
         classifier.check_outlier(x, forward.logits)
@@ -84,7 +80,7 @@ def add_examples(
     labels = estimator.labels(p, partial(classifier.columns, y, p.shape), generator)
 
     def directions(rows: slice) -> Iterator[Direction]:
-        for direction in estimator.directions(p[rows], take(labels, rows)):
+        for direction in estimator.directions(p[rows], None if labels is None else labels[rows]):
             yield direction
             progress(0)  # with many classes a chunk is slow: keep the clock moving
 

@@ -117,7 +117,7 @@ def choose_format(
 
 def make_plan(classifier: Classifier, x: Any, per_example: bool = True) -> Plan:
     """Try the paths on the first examples of x. An estimator that is not per example needs only their memory."""
-    x = take(x, slice(TRIAL_EXAMPLES))
+    x = x[:TRIAL_EXAMPLES]
     logits, example_bytes = measure(classifier, x)
     example_bytes = max(example_bytes, LEAST_BYTES)
     if not per_example:
@@ -127,7 +127,7 @@ def make_plan(classifier: Classifier, x: Any, per_example: bool = True) -> Plan:
     u = random_direction(logits)
 
     def directions(rows: slice) -> list[Direction]:
-        return [(u[rows], u.new_ones(count_rows(x))[rows])]
+        return [(u[rows], u.new_ones(len(x))[rows])]
 
     loop = classifier.zeros()
     by_loop(loop, classifier, list(loop), x, directions, logits)  # it also checks that the examples are independent

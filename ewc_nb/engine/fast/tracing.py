@@ -22,7 +22,6 @@ from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.fast import rules
 from ewc_nb.engine.fast.rules import RULES, Rule
 from ewc_nb.engine.graphs import keeps_rows, leaves, nodes_of
-from ewc_nb.engine.inputs import count_rows
 
 FEW_CHANNELS = 16  # a convolution with no more outputs is as fast or faster in the usual memory format
 TRANSPOSES = torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__  # type: ignore[attr-defined]
@@ -163,7 +162,7 @@ def record(classifier: Classifier, x: Any, allowed: Collection[str], channels_la
     """
     parameters = classifier.parameters
     try:
-        with Recorder({name: parameters[name] for name in allowed}, count_rows(x), channels_last) as recorder:
+        with Recorder({name: parameters[name] for name in allowed}, len(x), channels_last) as recorder:
             output = classifier.output(x)
     except RuntimeError:
         if not recorder.converted:
