@@ -13,11 +13,12 @@ from IPython.core.inputtransformer2 import TransformerManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 from nbclient.output_widget import OutputWidget
 
+from ewc_nb.lessons.widgets.rehearsal import WidgetTester
 from ewc_nb.publish.course_files import name_cell, read_notebook
 
 WORDS = {"true": True, "false": False, "none": None}
-# With its own `__import__`, so that the notebook's names stay as its author left them.
-WATCH = '__import__("ewc_nb.lessons.widgets.rehearsal").widgets.trying.WidgetTester(get_ipython());'
+# Without an import statement, so that the notebook's names stay as its author left them.
+WATCH = f'__import__("importlib").import_module("{WidgetTester.__module__}").WidgetTester(get_ipython());'
 
 
 def parameter_value(text: str) -> Any:
@@ -41,6 +42,16 @@ def parameters_of(path: Path, notebook: Any) -> set[str]:
                 raise ValueError(f"{path}, cell {number}: SyntaxError: {error.msg}") from None
             names |= {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     return names
+
+
+def failure_of(cell: Any) -> str:
+    """Why a cell that was executed has failed, or "" if it has not."""
+    if "raises-exception" in cell.metadata.get("tags", []):
+        return ""
+    for output in cell.get("outputs", []):
+        if output.output_type == "error":
+            return f"{output.ename}: {output.evalue}"
+    return "It raised an error that it did not show." if cell.metadata.papermill.get("exception") else ""
 
 
 # papermill's client sends an Output widget's content back to the kernel while a cell runs. That can make it miss the
@@ -72,7 +83,7 @@ def run_notebook(notebook: Any, folder: Path, out: Path, parameters: Mapping[str
             progress_bar=False,
         )
     except papermill.PapermillExecutionError:
-        pass  # the saved notebook holds this error, and any others
+        pass  # the saved notebook marks this cell, and any others that failed
     except CellTimeoutError:
         stopped = f"It did not end within {timeout} seconds."
     except DeadKernelError:
@@ -83,8 +94,8 @@ def run_notebook(notebook: Any, folder: Path, out: Path, parameters: Mapping[str
     for cell in read_notebook(out).cells:
         if cell.metadata.get("papermill", {}).get("start_time"):
             place = places.get(cell.metadata.get("ewc_number"), place)
-            errors = [output for output in cell.get("outputs", []) if output.output_type == "error"]
-            failures += [f"{place}: {error.ename}: {error.evalue}" for error in errors[:1]]
+            if failure_of(cell):
+                failures.append(f"{place}: {failure_of(cell)}")
     if stopped:
         failures.append(f"{place}: {stopped}")  # the last cell that started
     return failures

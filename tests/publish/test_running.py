@@ -30,6 +30,9 @@ BROKEN = {
     "w.interact_manual(lambda a: {}[a], a=(0, 4));": "KeyError",
     "w.Button().on_click(lambda button: [][0])": "IndexError",
     "w.Checkbox().observe(lambda change: [][0], 'value')": "IndexError",
+    "%%capture\n%matplotlb inline": "UsageError",
+    "with w.Output(): 1 / 0": "ZeroDivisionError",
+    "from IPython.display import clear_output\ncheck(lambda f: f(1) == 2, abs); clear_output()": "CheckFailed",
     "thread = threading.Thread(target=lambda: [][0]); thread.start(); thread.join()": "IndexError",
     "explore(lambda a, b: plot_lines([1, 2], {'y': [1, 1 / (a + b - 4)]}), "
     "a=slider('a', [0, 1, 2]), b=dropdown('b', [0, 2]))": "ZeroDivisionError",
@@ -82,6 +85,26 @@ def test_a_cell_that_never_answers_is_named(tmp_path, capsys, source, said):
     assert main(["check", str(path), "--timeout", "15", "--out", str(tmp_path / "out")]) == 1
     assert f"cell 2 ({source!r})" in (printed := capsys.readouterr().err)
     assert said in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("%matplotlb inline", "UsageError: Line magic function `%matplotlb` not found"),
+        ("raise SystemExit(0)", "SystemExit"),
+        ("get_ipython().set_custom_exc((KeyError,), lambda *args, **options: None); {}[0]", "It raised an error"),
+    ],
+)
+def test_a_notebook_that_stops_early_fails_but_not_for_an_intended_error(tmp_path, capsys, source, said):
+    path = write(tmp_path / "a.ipynb", "1 / 0", source, "x = 1")
+    notebook = nbformat.read(path, 4)
+    notebook.cells[0].metadata.tags = ["raises-exception"]
+    nbformat.write(notebook, path)
+    assert main(["check", str(path), "--out", str(tmp_path / "out")]) == 1
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("FAILED")]
+    assert line.startswith(f"FAILED {path}, cell 2 (")
+    assert said in line
 
 
 def test_nothing_runs_if_a_source_would_be_overwritten_or_there_is_no_notebook(tmp_path, capsys):

@@ -28,6 +28,7 @@ from ewc_nb.lessons.exercises.marking import (
     mark,
     mark_numbers,
     mark_penalty,
+    mark_with_test,
 )
 from ewc_nb.lessons.exercises.mysteries import KINDS
 from ewc_nb.lessons.exercises.token_checks import check_token_factor
@@ -356,10 +357,11 @@ class CheckFailed(Exception):
     """A cross, as papermill sees it."""
 
 
-def check(exercise: str, answer: Callable[..., Any]) -> Feedback:
+def check(exercise: str | Callable[[Any], Any], answer: Any) -> Feedback:
     """Try your answer to an exercise on several cases. The result shows as a tick, or as a cross with a hint.
 
-    exercise: the exercise's name, which the lesson gives.
+    exercise: the exercise's name, which the lesson gives. In a lesson of your own, it is a function of the answer,
+        which asserts. The message of the assertion that fails is the hint.
     answer: your function.
 
     A cross never stops the notebook. Under papermill it is also shown as an error, so that the run fails at its end.
@@ -367,17 +369,19 @@ def check(exercise: str, answer: Callable[..., Any]) -> Feedback:
     feedback = judge(exercise, answer)
     if feedback.state in ("wrong", "broken") and unattended():
         shell: Any = get_ipython()
-        shell.showtraceback((CheckFailed, CheckFailed(f"{exercise}: {feedback.text}"), None), exception_only=True)
+        name = getattr(exercise, "__name__", exercise)
+        shell.showtraceback((CheckFailed, CheckFailed(f"{name}: {feedback.text}"), None), exception_only=True)
     return feedback
 
 
-def judge(exercise: str, answer: Callable[..., Any]) -> Feedback:
+def judge(exercise: str | Callable[[Any], Any], answer: Any) -> Feedback:
     """The feedback of `check`, without its effect on a papermill run."""
-    if exercise not in CHECKS:
-        raise ValueError(f"There is no exercise {exercise!r}. There are: {', '.join(CHECKS)}.")
+    if not callable(exercise) and exercise not in CHECKS:
+        raise ValueError(f"There is no exercise {exercise!r}. Pass your own test, or one of: {', '.join(CHECKS)}.")
+    mark_answer = partial(mark_with_test, exercise) if callable(exercise) else CHECKS[exercise]
     try:
         with torch.device("cpu"), seeded(0), differentiable(torch.device("cpu")):
-            CHECKS[exercise](answer)
+            mark_answer(answer)
     except Unsolved as function:
         todo = f"Replace the line `raise NotImplementedError` in `{function}` with your code."
         return Feedback("unsolved", f"Not solved yet. {todo} The rest of the lesson runs without it.")

@@ -48,7 +48,8 @@ def function_with_stub(error: Exception, answer: Answer) -> str | None:
     if type(error) is not NotImplementedError or error.args:
         return None
     frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-    students_module = getattr(answer, "func", answer).__module__  # a partial keeps its function in `func`
+    function = getattr(answer, "func", answer)  # a partial keeps its function in `func`
+    students_module = getattr(function, "__module__", "__main__")  # a lecturer's test may take a dict of functions
     return frame.f_code.co_name if frame.f_globals.get("__name__") == students_module else None
 
 
@@ -68,6 +69,22 @@ def attempt(answer: Answer, *args: Any, given: str = "") -> Any:
     if result is None:
         raise Mistake("Your function returns nothing. Is a `return` missing?")
     return result
+
+
+def mark_with_test(test: Callable[[Any], Any], answer: Any) -> None:
+    """Mark an answer with a lecturer's own test, which asserts. One that returns False has failed too."""
+    try:
+        verdict = test(answer)
+    except Exception as error:
+        name = function_with_stub(error, answer)
+        if name is not None:
+            raise Unsolved(name) from None
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        if isinstance(error, AssertionError):
+            raise Mistake(str(error) or f"This does not hold: `{last.line}`") from error
+        raise Mistake(f"`{last.name}` raised {type(error).__name__}: {error}") from error
+    if verdict is not None and not verdict:
+        raise Mistake("Not quite.")
 
 
 def as_number(result: Any) -> float:

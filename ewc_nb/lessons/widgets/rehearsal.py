@@ -12,7 +12,7 @@ import ipywidgets as w
 
 from ewc_nb.lessons.widgets.controls import descendants
 
-SHOWN_ERROR = re.compile(r'<div class="ewc-error"[^>]*>(.*?)</div>', re.DOTALL)  # as `panel.notice` writes it
+SHOWN_ERROR = re.compile(r'<div class="ewc-error"[^>]*>(.*?)</div>', re.DOTALL)  # as `controls.notice` writes it
 
 
 def positions(control: Any) -> tuple[str, list[Any]]:
@@ -97,6 +97,7 @@ class WidgetTester:
         self.errors: list[BaseException] = []
         self.show_traceback = shell.showtraceback
         shell.showtraceback = self.note_traceback
+        shell.show_usage_error = lambda error: self.note_traceback((type(error), error, None))  # a misspelt magic
         threading.excepthook = lambda failure: self.note(failure.exc_value)
         w.Widget.on_widget_constructed(self.widgets.append)
         shell.events.register("post_run_cell", self.after_cell)
