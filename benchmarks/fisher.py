@@ -1,4 +1,4 @@
-"""EXACT against a plain gradient pass, the loop, BackPACK and NNGeometry.
+"""EXACT against a plain gradient pass, the loop, BackPACK, NNGeometry and SIGNS.
 
     python benchmarks/fisher.py [CASE ...] [--runs 3]
 
@@ -21,7 +21,7 @@ from nngeometry.object import PMatDiag
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ewc_nb import fisher_diagonal
+from ewc_nb import Signs, fisher_diagonal
 from ewc_nb.core import loops
 from ewc_nb.experiments.models import Block, make_model
 from ewc_nb.experiments.presets import PRESETS
@@ -33,27 +33,51 @@ class Case:
     network: str
     classes: int
     examples: int
-    sizes: tuple[int, ...]  # the batch sizes that the peers and the gradient pass may choose from
-    repeats: int  # within a run, of which the best counts
+    peer_sizes: tuple[int, ...]  # the batch sizes that the libraries may choose from
+    peer_examples: int  # they get only so many, and their time is multiplied up
+    repeats: int = 1  # within a run, of which the best counts
     most_passes: float | None = None  # the target
 
 
-MLP_SIZES = (250, 1000, 4000, 12_000)
-NETWORKS = {"MLP": ("mnist", (784,)), "ResNet": ("cifar10", (3, 32, 32))}  # the preset, and an example's shape
 CASES = {
-    "mlp-2": Case("MLP", 2, 12_000, MLP_SIZES, repeats=5, most_passes=1.1),
-    "mlp-10": Case("MLP", 10, 12_000, MLP_SIZES, repeats=2, most_passes=3.5),
-    "resnet-2": Case("ResNet", 2, 512, (8, 16, 32, 64), repeats=1, most_passes=1.1),
-    "resnet-10": Case("ResNet", 10, 128, (4, 8, 16, 32), repeats=1),
+    "mlp-2": Case("MLP", 2, 12_000, (250, 1000, 4000, 12_000), 12_000, repeats=5, most_passes=1.1),
+    "mlp-10": Case("MLP", 10, 12_000, (250, 1000, 4000), 4000, repeats=2, most_passes=3.5),
+    "mlp-100": Case("MLP", 100, 2000, (50, 250, 1000), 1000),
+    "resnet-2": Case("ResNet", 2, 256, (16, 32, 64), 128, most_passes=1.1),
+    "resnet-10": Case("ResNet", 10, 48, (8, 16), 16),
+    "resnet-100": Case("ResNet", 100, 8, (8,), 8),
+    "linear-10-few": Case("Linear", 10, 2000, (250, 1000), 2000, repeats=5),
+    "linear-10": Case("Linear", 10, 50_000, (250, 1000, 4000), 12_000, repeats=5, most_passes=1.5),
+    "linear-100": Case("Linear", 100, 50_000, (50, 250, 1000), 1000, repeats=3, most_passes=1.5),
+    "linear-1000": Case("Linear", 1000, 20_000, (8, 32), 32, repeats=2, most_passes=1.5),
+    "hidden-10": Case("One hidden layer", 10, 50_000, (250, 1000, 4000), 4000, repeats=2, most_passes=1.5),
+    "hidden-100": Case("One hidden layer", 100, 50_000, (50, 250, 1000), 1000, repeats=2, most_passes=1.5),
+    "hidden-1000": Case("One hidden layer", 1000, 20_000, (8, 32), 32, repeats=2, most_passes=1.5),
+    "frozen-1000": Case("Linear, on a frozen ResNet", 1000, 256, (8, 32), 32, most_passes=1.5),
 }
 HEADINGS = (
     "| Network | Classes | Examples | Our time | In passes "
-    "| Speed-up over the loop | Speed-up over the faster library |"
+    "| Speed-up over the loop | Speed-up over the faster library | SIGNS (b=32), in passes |"
 )
-PEERS = ("BackPACK", "NNGeometry")
 AGAINST_PEERS = 1.3  # the target
-LOOP_SHARE = 16  # the loop gets this fraction of the examples, and its time is multiplied up
-LOOP_MOST = 200
+PASS_SIZES = {2: (250, 1000, 4000), 4: (8, 16, 32, 64)}  # the gradient pass's batch sizes, by the axes of x
+FEATURES, HIDDEN = 512, 256
+
+
+def network(case):
+    """The frozen backbone, which may be empty, the trainable layers, and the inputs."""
+    if case.network == "Linear":
+        layers, shape = [nn.Linear(FEATURES, 1)], (FEATURES,)
+    elif case.network == "One hidden layer":
+        layers, shape = [nn.Linear(FEATURES, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1)], (FEATURES,)
+    elif case.network == "MLP":
+        layers, shape = list(make_model(PRESETS["mnist"], 0)), (784,)
+    else:
+        layers, shape = list(make_model(PRESETS["cifar10"], 0)), (3, 32, 32)
+    layers[-1] = nn.Linear(layers[-1].in_features, case.classes)
+    frozen = len(layers) - 1 if "frozen" in case.network else 0
+    backbone = nn.Sequential(*layers[:frozen]).requires_grad_(False)
+    return backbone.eval(), nn.Sequential(*layers[frozen:]).eval(), torch.rand(case.examples, *shape)
 
 
 def gradient_pass(model, x, size):
@@ -68,14 +92,14 @@ def for_backpack(module):
     return nn.Sequential(*map(for_backpack, module)) if isinstance(module, nn.Sequential) else module
 
 
-def by_backpack(model, x, size):
+def by_backpack(backbone, model, x, size):
     total, loss = (
         [torch.zeros_like(p) for p in model.parameters()],
         extend(nn.CrossEntropyLoss(reduction="sum")),
     )
     for batch in x.split(size):
         with backpack(DiagGGNExact()):
-            loss(model(batch), torch.zeros(len(batch), dtype=torch.long)).backward()
+            loss(model(backbone(batch)), torch.zeros(len(batch), dtype=torch.long)).backward()
         for f, p in zip(total, model.parameters(), strict=True):
             f += p.diag_ggn_exact
     return torch.cat([f.flatten() for f in total]) / len(x)
@@ -88,7 +112,8 @@ class Batches(DataLoader):
         return ((batch,) for batch in self.dataset.split(self.batch_size))
 
 
-def by_nngeometry(model, x, size):
+def by_nngeometry(backbone, model, x, size):
+    x = torch.cat([backbone(batch) for batch in x.split(size)]) if len(backbone) else x
     layers = LayerCollection.from_model(model)
     return FIM(model, Batches(x, size), PMatDiag, variant="classif_logits", layer_collection=layers).get_diag()
 
@@ -97,9 +122,9 @@ def flat(fisher):
     return torch.cat([f.flatten() for f in fisher.values()])
 
 
-def best_size(function, x, case):
-    """The batch size at which the function is fastest on x, and its time there."""
-    times = fastest({size: partial(function, x, size) for size in case.sizes}, repeats=2 if case.repeats > 2 else 1)
+def best_size(function, x, sizes, repeats):
+    """The batch size at which the function is fastest, and its time there."""
+    times = fastest({size: partial(function, x[: max(sizes)], size) for size in sizes}, repeats)
     size = min(times, key=times.get)
     return size, times[size]
 
@@ -114,35 +139,40 @@ def spread(values, form):
 def compare(name, runs):
     """Prints each run, and returns the table's row."""
     case = CASES[name]
-    preset, shape = NETWORKS[case.network]
-    x = torch.rand(case.examples, *shape)
-    model = make_model(PRESETS[preset], 0).eval()
-    model[-1] = nn.Linear(model[-1].in_features, case.classes)
-    others = {
-        "gradient pass": partial(gradient_pass, copy.deepcopy(model)),
-        "BackPACK": partial(by_backpack, extend(for_backpack(copy.deepcopy(model)).eval())),
-        "NNGeometry": partial(by_nngeometry, copy.deepcopy(model)),
+    backbone, trained, x = network(case)
+    model = nn.Sequential(backbone, trained)
+    peers = {
+        "BackPACK": partial(by_backpack, backbone, extend(for_backpack(copy.deepcopy(trained)).eval())),
+        "NNGeometry": partial(by_nngeometry, backbone, copy.deepcopy(trained)),
     }
-    few = x[: min(len(x) // LOOP_SHARE, LOOP_MOST)]
+    few = x[: max(1, min(len(x) // 16, 400) // case.classes)]
     expected = flat(loops.exact(model, few))
-    for found in (flat(fisher_diagonal(model, few)), *(others[peer](few, case.sizes[0]) for peer in PEERS)):
+    for found in (flat(fisher_diagonal(model, few)), *(peer(few, len(few)) for peer in peers.values())):
         torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-4 * float(expected.mean()))
+    loop = len(x) / len(few) * seconds(partial(loops.exact, model, few))
+    signs = seconds(partial(fisher_diagonal, model, x, Signs()))
 
-    best = {other: best_size(function, x[: max(case.sizes)], case) for other, function in others.items()}
-    peer = min(PEERS, key=lambda peer: best[peer][1])
-    print(f"{name}, {len(x):,} examples. All agree. On {max(case.sizes):,} of them:")
+    tries = 2 if case.repeats > 2 else 1
+    plain = partial(gradient_pass, copy.deepcopy(model))
+    pass_size, _ = best_size(plain, x, PASS_SIZES[x.ndim], 2)
+    best = {peer: best_size(function, x, case.peer_sizes, tries) for peer, function in peers.items()}
+    peer = min(best, key=lambda peer: best[peer][1])
+    print(f"{name}, {len(x):,} examples. All agree. On {max(case.peer_sizes):,} of them:")
     print("  " + ", ".join(f"{other} {time:.2f} s in batches of {size}" for other, (size, time) in best.items()))
-    functions = {"ours": partial(fisher_diagonal, model, x)}
-    functions |= {other: partial(others[other], x, best[other][0]) for other in ("gradient pass", peer)}
+    functions = {
+        "ours": partial(fisher_diagonal, model, x),
+        "gradient pass": partial(plain, x, pass_size),
+        peer: partial(peers[peer], x[: case.peer_examples], best[peer][0]),
+    }
 
     results = []
     for run in range(runs):
         times = fastest(functions, case.repeats)
-        times["loop"] = len(x) / len(few) * seconds(partial(loops.exact, model, few))
-        print(f"  run {run + 1}: " + ", ".join(f"{other} {time:.2f} s" for other, time in times.items()), flush=True)
+        times[peer] *= len(x) / case.peer_examples
+        print(f"  run {run + 1}: " + ", ".join(f"{other} {time:.3f} s" for other, time in times.items()), flush=True)
         results.append(times)
     passes = [times["ours"] / times["gradient pass"] for times in results]
-    against_loop = [times["loop"] / times["ours"] for times in results]
+    against_loop = [loop / times["ours"] for times in results]
     against_peer = [times[peer] / times["ours"] for times in results]
     report("gradient passes, in the worst run", max(passes), at_most=case.most_passes)
     report(f"against {peer}, in the worst run", min(against_peer), at_least=AGAINST_PEERS)
@@ -150,10 +180,11 @@ def compare(name, runs):
         case.network,
         str(case.classes),
         f"{case.examples:,}",
-        spread([times["ours"] for times in results], ".1f") + " s",
+        spread([times["ours"] for times in results], ".2g") + " s",
         spread(passes, ".2f"),
-        spread(against_loop, ".0f" if min(against_loop) > 10 else ".1f") + "×",
-        spread(against_peer, ".2f") + f"× ({peer})",
+        spread(against_loop, ",.0f" if min(against_loop) > 10 else ".1f") + "×",
+        spread(against_peer, ",.0f" if min(against_peer) > 10 else ".2f") + f"× ({peer})",
+        f"{signs / min(times['gradient pass'] for times in results):.1f}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -170,4 +201,4 @@ if __name__ == "__main__":
     header()
     rows = [compare(name, options.runs) for name in options.cases or CASES]
     print(HEADINGS)
-    print("|---|---|---|---|---|---|---|", *rows, sep="\n")
+    print("|---" * 8 + "|", *rows, sep="\n")

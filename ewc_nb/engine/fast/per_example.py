@@ -24,7 +24,7 @@ from ewc_nb.engine.rounding import at_least_float32
 
 Progress = Callable[[float], object]  # told how many more examples are done
 
-SHARING_DIRECTIONS = 4  # more would make a piece so small that each backward pass is mostly overhead
+SHARING = 3  # pieces this much smaller take this many times the directions: 9 at once, which is all of ten classes'
 FACTOR_NUMBERS = 2**25  # of a piece's directions at the head, which may all be made at once
 
 
@@ -41,13 +41,13 @@ def add_chunk(
     """`add_examples` for a chunk of any size, in pieces that fit the memory."""
     # Several directions share the work on a layer's input, and so they share the memory too.
     passes = min(estimator.passes(plan.classes), plan.most_directions or plan.classes)
-    piece_size = max(examples_that_fit // min(passes, SHARING_DIRECTIONS), min(examples_that_fit, 32))
+    piece_size = max(examples_that_fit // min(passes, SHARING), min(examples_that_fit, 32))
     piece_size = max(1, min(piece_size, FACTOR_NUMBERS // min(passes, plan.most_directions or 1) ** 2))
     slow_seconds = 0.0
     why = ""
     for start in range(0, len(chunk), piece_size):
         piece = chunk[start : start + piece_size]
-        at_once = 4 * examples_that_fit // len(piece)
+        at_once = SHARING * examples_that_fit // len(piece)
         seconds, why = add_examples(total, classifier, piece, estimator, generator, plan, at_once, progress)
         slow_seconds += seconds
     return slow_seconds, why
