@@ -28,7 +28,7 @@ from ewc_nb.engine.estimators import (
 from ewc_nb.engine.examples import EMPTY, read_examples
 from ewc_nb.engine.fast.paths import budget, gradients, keep_freed_memory
 from ewc_nb.engine.fast.per_example import Progress, add_chunk, probabilities
-from ewc_nb.engine.fast.planning import TRIAL_EXAMPLES, Plan, make_plan
+from ewc_nb.engine.fast.self_test import TRIAL_EXAMPLES, ChosenPaths, choose_paths
 from ewc_nb.engine.functions import run_function
 from ewc_nb.engine.inputs import Chunk, Unpack, tensors_in
 from ewc_nb.engine.isolation import differentiable, evaluating, generator_for, seeded
@@ -108,12 +108,12 @@ def estimate(
     data: Any,
     estimator: Estimator,
     generator: torch.Generator | None,
-    plan: Plan | None = None,
+    paths: ChosenPaths | None = None,
     progress: Progress = lambda examples: None,
 ) -> tuple[Fisher, int]:
     """The computation alone, for a model in eval mode. It touches no global state, so threads can share it."""
     groups, _ = read_examples(data, classifier, estimator, generator)
-    return add_up(classifier, groups, estimator, generator, plan, progress)
+    return add_up(classifier, groups, estimator, generator, paths, progress)
 
 
 def add_up(
@@ -121,24 +121,24 @@ def add_up(
     groups: Iterator[list[Chunk]],
     estimator: Estimator,
     generator: torch.Generator | None,
-    plan: Plan | None,
+    paths: ChosenPaths | None,
     progress: Progress,
 ) -> tuple[Fisher, int]:
-    """The Fisher of these examples, and their number. Without a plan, the first few examples make one."""
+    """The Fisher of these examples, and their number. Unless paths are given, the first few examples choose them."""
     first = next(groups, None)
     if first is None:
         raise ValueError(EMPTY)
     largest = max(first, key=len)
     trial = largest[:TRIAL_EXAMPLES]
-    if plan is None:
+    if paths is None:
         classifier = tried_on(classifier, trial)
         check_second_field(classifier, largest)
-        plan = make_plan(classifier, trial.x, per_example=isinstance(estimator, PerExample))
+        paths = choose_paths(classifier, trial.x, per_example=isinstance(estimator, PerExample))
     trial_numbers = numbers_in(trial)
 
     def examples_in(memory: int, chunk: Chunk) -> int:
         """How many examples like these fit into so many bytes. Longer inputs than the first need more."""
-        return max(1, int(memory / plan.example_bytes / max(1, numbers_in(chunk) / trial_numbers)))
+        return max(1, int(memory / paths.example_bytes / max(1, numbers_in(chunk) / trial_numbers)))
 
     total = classifier.zeros()
     count = 0
@@ -154,7 +154,7 @@ def add_up(
         count += size
         if isinstance(estimator, PerExample):
             fit = examples_in(memory, group[0])
-            seconds, why = add_chunk(total, classifier, group[0], estimator, generator, plan, fit, progress)
+            seconds, why = add_chunk(total, classifier, group[0], estimator, generator, paths, fit, progress)
             slow_seconds += seconds
             if slow_seconds > max(SECONDS_BEFORE_PROGRESS, (time.monotonic() - began) / 2):
                 warnings.warn(f"{estimator} is slow because of {why}. Freeze that, or use Signs().", stacklevel=4)
@@ -162,7 +162,7 @@ def add_up(
         else:
             parts = [part for chunk in group for part in cut(chunk, examples_in(max(memory, BATCH_BYTES), chunk))]
             # Mixing that reaches every example shows in any batch, so batches 1, 2, 4, 8... are enough for it.
-            check = classifier.selects or (not plan.trusted and number.bit_count() == 1)
+            check = classifier.selects or (not paths.trusted and number.bit_count() == 1)
             any_counted |= add_batch(total, classifier, parts, estimator, generator, check)
             progress(size)
     terms = count if isinstance(estimator, PerExample) else estimator.terms(count)

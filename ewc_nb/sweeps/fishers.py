@@ -20,7 +20,7 @@ from ewc_nb.engine.diagonal import estimate, fisher_diagonal
 from ewc_nb.engine.directions import rescaled
 from ewc_nb.engine.estimators import Estimator, EstimatorLike, Exact, Fisher, PerExample
 from ewc_nb.engine.examples import draw_order
-from ewc_nb.engine.fast.planning import plan_rules
+from ewc_nb.engine.fast.self_test import rules_throughout
 from ewc_nb.engine.isolation import evaluating, full_precision, generator_for, seeded
 from ewc_nb.experiments.experiment import UNIFORM, ControlFisher
 from ewc_nb.experiments.models import SmallCNN
@@ -166,8 +166,8 @@ def one_fisher(model: nn.Module, task: Task, estimator: EstimatorLike, batch: in
     classifier = Classifier(model.eval(), task.classes)
     generator = generator_for(seed, "fisher")
     with torch.enable_grad():
-        plan = plan_rules(classifier, x)
-        return estimate(classifier, (x, y), estimator, generator, plan, lambda examples: tick(0))[0]
+        paths = rules_throughout(classifier, x)
+        return estimate(classifier, (x, y), estimator, generator, paths, lambda examples: tick(0))[0]
 
 
 def stack_fishers(

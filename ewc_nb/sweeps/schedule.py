@@ -11,7 +11,7 @@ from torch import nn
 
 from ewc_nb.core.training import batches
 from ewc_nb.engine.classifier import Classifier
-from ewc_nb.engine.fast.planning import measure
+from ewc_nb.engine.fast.self_test import measure
 from ewc_nb.experiments.devices import cores, free_memory, out_of_memory
 from ewc_nb.experiments.experiment import Experiment, ExperimentOrLoop
 from ewc_nb.experiments.models import SmallCNN

@@ -15,7 +15,7 @@ import standin
 from ewc_nb import EWC, Batched, Empirical, Exact, Sample, Signs, audit, convert_lambda, fisher_diagonal, sweep
 from ewc_nb.core.training import batches, train_run
 from ewc_nb.engine.classifier import Classifier
-from ewc_nb.engine.fast.planning import make_plan
+from ewc_nb.engine.fast.self_test import choose_paths
 from ewc_nb.engine.isolation import evaluating, seeded
 from ewc_nb.experiments import data as data_module
 from ewc_nb.experiments.devices import available_devices, get_device
@@ -109,7 +109,7 @@ def test_tf32_does_not_push_the_plan_to_the_loop(request):
     torch.set_float32_matmul_precision("high")
     try:
         with evaluating(model):
-            assert len(make_plan(Classifier(model), x).rules) == len(list(model.parameters()))
+            assert len(choose_paths(Classifier(model), x).rules) == len(list(model.parameters()))
     finally:
         torch.set_float32_matmul_precision("highest")
 

@@ -17,7 +17,7 @@ from ewc_nb.engine.estimators import (
 )
 from ewc_nb.engine.fast.heads import find_head, routes_from
 from ewc_nb.engine.fast.paths import by_func, by_loop, by_rules, route_from_logits
-from ewc_nb.engine.fast.planning import MIXED_ROWS, Plan
+from ewc_nb.engine.fast.self_test import MIXED_ROWS, ChosenPaths
 from ewc_nb.engine.fast.tracing import record
 from ewc_nb.engine.inputs import Chunk
 from ewc_nb.engine.rounding import at_least_float32
@@ -34,21 +34,21 @@ def add_chunk(
     chunk: Chunk,
     estimator: PerExample,
     generator: torch.Generator | None,
-    plan: Plan,
+    paths: ChosenPaths,
     examples_that_fit: int,
     progress: Progress,
 ) -> tuple[float, str]:
     """`add_examples` for a chunk of any size, in pieces that fit the memory."""
     # Several directions share the work on a layer's input, and so they share the memory too.
-    passes = min(estimator.passes(plan.classes), plan.most_directions or plan.classes)
+    passes = min(estimator.passes(paths.classes), paths.most_directions or paths.classes)
     piece_size = max(examples_that_fit // min(passes, SHARING), min(examples_that_fit, 32))
-    piece_size = max(1, min(piece_size, FACTOR_NUMBERS // min(passes, plan.most_directions or 1) ** 2))
+    piece_size = max(1, min(piece_size, FACTOR_NUMBERS // min(passes, paths.most_directions or 1) ** 2))
     slow_seconds = 0.0
     why = ""
     for start in range(0, len(chunk), piece_size):
         piece = chunk[start : start + piece_size]
         at_once = SHARING * examples_that_fit // len(piece)
-        seconds, why = add_examples(total, classifier, piece, estimator, generator, plan, at_once, progress)
+        seconds, why = add_examples(total, classifier, piece, estimator, generator, paths, at_once, progress)
         slow_seconds += seconds
     return slow_seconds, why
 
@@ -64,17 +64,17 @@ def add_examples(
     chunk: Chunk,
     estimator: PerExample,
     generator: torch.Generator | None,
-    plan: Plan,
+    paths: ChosenPaths,
     directions_at_once: int,
     progress: Progress,
 ) -> tuple[float, str]:
-    """Each parameter takes the fastest path that the plan and this chunk allow.
+    """Each parameter takes the fastest path that the self-test and this chunk allow.
 
     Returns the seconds spent outside the layer rules, and which parameter is to blame.
     """
     x, y = chunk.x, chunk.y
-    forward = record(classifier, x, plan.rules, plan.channels_last)
-    if not plan.trusted:
+    forward = record(classifier, x, paths.rules, paths.channels_last)
+    if not paths.trusted:
         classifier.check_outlier(x, forward.logits)
     p = probabilities(forward.logits)
     labels = estimator.labels(p, partial(classifier.columns, y, p.shape), generator)
@@ -90,14 +90,14 @@ def add_examples(
     else:
         routes = [route_from_logits(forward, directions, directions_at_once)]
     failed = [name for route in routes for name in by_rules(total, route, partial(progress, 0))]
-    slow = {name: plan.reasons.get(name, why) for name, why in forward.uncovered.items()}
+    slow = {name: paths.reasons.get(name, why) for name, why in forward.uncovered.items()}
     slow |= dict.fromkeys(failed, MIXED_ROWS)
     logits = forward.logits.detach()
     del forward, head, routes  # free the graph
 
     began = time.monotonic()
     sums = {}
-    names = [name for name in slow if name in plan.func]
+    names = [name for name in slow if name in paths.func]
     if names:
         with suppress(RuntimeError):  # this chunk takes a branch that torch.func refuses
             sums = by_func(classifier, names, x, directions, directions_at_once)

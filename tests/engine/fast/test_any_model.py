@@ -13,7 +13,7 @@ from torchvision import models
 from ewc_nb import Batched, Empirical, fisher_diagonal
 from ewc_nb.core import loops
 from ewc_nb.engine.classifier import Classifier
-from ewc_nb.engine.fast.planning import make_plan
+from ewc_nb.engine.fast.self_test import choose_paths
 from ewc_nb.engine.fast.tracing import record
 from helpers import Net, assert_same, randomized
 
@@ -168,7 +168,7 @@ def test_layers_with_a_rule(name, monkeypatch):
     model, x = build(*BY_RULES[name])
     compare(model, x)
     # A broken rule would be replaced by a slower path, and pass the comparison.
-    assert make_plan(Classifier(model), x).rules == dict(model.named_parameters()).keys()
+    assert choose_paths(Classifier(model), x).rules == dict(model.named_parameters()).keys()
     monkeypatch.setattr("ewc_nb.engine.fast.per_example.by_loop", None)
     fisher_diagonal(model, x)
 
@@ -219,8 +219,8 @@ def test_convolutions_get_their_channels_last_only_where_that_changes_nothing(be
         return m.b(between(m.a(x)))
 
     model, x = build(lambda: headed(Net(forward, a=nn.Conv2d(4, 4, 2), b=nn.Conv2d(4, 2, 2))), IMAGE)
-    plan = make_plan(Classifier(model), x)
-    assert (plan.channels_last, plan.rules) == (channels_last, dict(model.named_parameters()).keys())
+    paths = choose_paths(Classifier(model), x)
+    assert (paths.channels_last, paths.rules) == (channels_last, dict(model.named_parameters()).keys())
     compare(model, x)
 
 
@@ -228,14 +228,14 @@ def test_convolutions_get_their_channels_last_only_where_that_changes_nothing(be
 def test_a_shared_weight_in_pieces_of_which_the_last_is_short(name, monkeypatch):
     monkeypatch.setattr("ewc_nb.engine.fast.rules.examples_at_once", lambda delta, inputs: 2)
     model, x = build(*BY_RULES[name], count=7)
-    assert make_plan(Classifier(model), x).rules == dict(model.named_parameters()).keys()
+    assert choose_paths(Classifier(model), x).rules == dict(model.named_parameters()).keys()
     compare(model, x)
 
 
 def test_each_parameter_takes_its_own_path():
     model, x = build(*OTHERS["weight used outside"])
-    plan = make_plan(Classifier(model), x)
-    assert (plan.rules, plan.func) == ({"a.bias", "b.weight", "b.bias"}, {"a.weight"})
+    paths = choose_paths(Classifier(model), x)
+    assert (paths.rules, paths.func) == ({"a.bias", "b.weight", "b.bias"}, {"a.weight"})
 
 
 def test_a_path_is_not_trusted_on_examples_that_have_no_gradient():

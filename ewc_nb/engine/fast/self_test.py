@@ -1,4 +1,4 @@
-"""Try the fast paths on a few examples, and keep each for the parameters where it agrees with the loop.
+"""The self-test: try the fast paths on a few examples, and keep each where it agrees with the loop of `core.loops`.
 
 That shows whether a rule fits its layer, and whether torch.func reaches a weight that a closure holds. What can
 differ from one chunk to the next is tried on each: see the layouts in `paths`.
@@ -29,7 +29,7 @@ LEAST_BYTES = 2**12  # for an example: a small model gains nothing from chunks o
 
 
 @dataclass(frozen=True)
-class Plan:
+class ChosenPaths:
     """Which parameters take which fast path. The others take the loop."""
 
     rules: frozenset[str]
@@ -115,14 +115,14 @@ def choose_format(
     return try_rules(classifier, x, directions, loop, channels_last=False)
 
 
-def make_plan(classifier: Classifier, x: Any, per_example: bool = True) -> Plan:
+def choose_paths(classifier: Classifier, x: Any, per_example: bool = True) -> ChosenPaths:
     """Try the paths on the first examples of x. An estimator that is not per example needs only their memory."""
     x = x[:TRIAL_EXAMPLES]
     logits, example_bytes = measure(classifier, x)
     example_bytes = max(example_bytes, LEAST_BYTES)
     if not per_example:
         classifier.check_independent(x, logits, range(len(logits)))
-        return Plan(frozenset(), frozenset(), example_bytes, logits.shape[1])
+        return ChosenPaths(frozenset(), frozenset(), example_bytes, logits.shape[1])
 
     u = random_direction(logits)
 
@@ -140,10 +140,12 @@ def make_plan(classifier: Classifier, x: Any, per_example: bool = True) -> Plan:
     head = find_head(forward)
     most = head.directions if head else None
     classes = logits.shape[1]
-    return Plan(rules, func, example_bytes, classes, reasons, most_directions=most, channels_last=forward.channels_last)
+    return ChosenPaths(
+        rules, func, example_bytes, classes, reasons, most_directions=most, channels_last=forward.channels_last
+    )
 
 
-def plan_rules(classifier: Classifier, x: Any) -> Plan:
-    """A plan without a trial, for a model that is known to take the rules throughout."""
+def rules_throughout(classifier: Classifier, x: Any) -> ChosenPaths:
+    """The choice without a trial, for a model that is known to take the rules throughout."""
     logits, example_bytes = measure(classifier, take(x, slice(TRIAL_EXAMPLES)))
-    return Plan(frozenset(classifier.parameters), frozenset(), example_bytes, logits.shape[1], trusted=True)
+    return ChosenPaths(frozenset(classifier.parameters), frozenset(), example_bytes, logits.shape[1], trusted=True)
