@@ -30,7 +30,7 @@ BROKEN = {
     "w.interact_manual(lambda a: {}[a], a=(0, 4));": "KeyError",
     "w.Button().on_click(lambda button: [][0])": "IndexError",
     "w.Checkbox().observe(lambda change: [][0], 'value')": "IndexError",
-    "%%capture\n%matplotlb inline": "UsageError",
+    "%%capture\n%matplotlb inline": "RuntimeError: Line magic",
     "with w.Output(): 1 / 0": "ZeroDivisionError",
     "from IPython.display import clear_output\ncheck(lambda f: f(1) == 2, abs); clear_output()": "CheckFailed",
     "thread = threading.Thread(target=lambda: [][0]); thread.start(); thread.join()": "IndexError",
@@ -91,7 +91,7 @@ def test_a_cell_that_never_answers_is_named(tmp_path, capsys, source, said):
 @pytest.mark.parametrize(
     ("source", "said"),
     [
-        ("%matplotlb inline", "UsageError: Line magic function `%matplotlb` not found"),
+        ("%matplotlb inline", "Line magic function `%matplotlb` not found"),
         ("raise SystemExit(0)", "SystemExit"),
         ("get_ipython().set_custom_exc((KeyError,), lambda *args, **options: None); {}[0]", "It raised an error"),
     ],

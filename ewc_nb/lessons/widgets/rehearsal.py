@@ -97,7 +97,8 @@ class WidgetTester:
         self.errors: list[BaseException] = []
         self.show_traceback = shell.showtraceback
         shell.showtraceback = self.note_traceback
-        shell.show_usage_error = lambda error: self.note_traceback((type(error), error, None))  # a misspelt magic
+        # IPython only prints an error such as a misspelt magic, so no output would mark it as one.
+        shell.show_usage_error = lambda error: self.show_traceback((RuntimeError, RuntimeError(error), None))
         threading.excepthook = lambda failure: self.note(failure.exc_value)
         w.Widget.on_widget_constructed(self.widgets.append)
         shell.events.register("post_run_cell", self.after_cell)
