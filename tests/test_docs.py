@@ -43,6 +43,8 @@ def test_a_training_loop_goes_from_its_example_to_a_figure_and_a_table(capsys):
     exec(loop.replace("seeds=3", "seeds=2") + report.replace('"digits"', '"study.csv"'), {})
     printed = capsys.readouterr().out
     assert all(words in printed for words in ("accuracy minus NO EWC", r"95\% interval", "our own training loop"))
+    exec(loop.replace("seeds=3", "seeds=1").replace("lr=0.05", "lr=1e20").replace("study.csv", "nan.csv"), names := {})
+    assert set(names["runs"].status) == {"diverged"}  # also the run without EWC, which never calls consolidate
 
 
 def prose_of(page):

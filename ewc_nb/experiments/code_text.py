@@ -47,16 +47,17 @@ def compiled(source: str, flags: int) -> tuple[ast.Module, list[CodeType]]:
     return tree, [inner for code in codes for inner in nested(code)]
 
 
-def is_source_of(node: Any, code: CodeType) -> bool:
-    """Whether this function of the tree starts where the code does. One line may hold several lambdas."""
-    if not isinstance(node, ast.Lambda):
-        first_line = min(part.lineno for part in [node, *node.decorator_list])
-        return (node.name, first_line) == (code.co_name, code.co_firstlineno)
+def starts_like(node: Any, code: CodeType) -> bool:
+    """Whether this function of the tree has the code's name and first line."""
+    first_line = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+    return (getattr(node, "name", "<lambda>"), first_line) == (code.co_name, code.co_firstlineno)
+
+
+def holds(node: Any, code: CodeType) -> bool:
+    """Whether the code lies in the body of this lambda."""
     start = node.body.lineno, node.body.col_offset
     end = node.body.end_lineno, node.body.end_col_offset
-    places = [(line, column or 0) for line, _, column, _ in code.co_positions() if line]
-    starts_here = (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno)
-    return starts_here and any(start <= place < end for place in places)
+    return any(start <= (line, column or 0) < end for line, _, column, _ in code.co_positions() if line)
 
 
 def is_silent(node: Any) -> bool:
@@ -91,7 +92,9 @@ def code_text(code: CodeType, filename: str) -> str:
         return repr(loaded)
     for twin in codes:
         if twin.co_firstlineno == code.co_firstlineno and constants_of(twin) == loaded:
-            nodes = [node for node in ast.walk(tree) if isinstance(node, FUNCTIONS) and is_source_of(node, twin)]
+            nodes = [node for node in ast.walk(tree) if isinstance(node, FUNCTIONS) and starts_like(node, twin)]
+            if len(nodes) > 1:  # one line may hold several lambdas
+                nodes = [node for node in nodes if holds(node, twin)]
             if nodes:
                 return repr(outline(nodes[-1]))  # the innermost
     return repr(loaded)
