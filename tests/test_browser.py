@@ -255,8 +255,6 @@ def check_own_sweep(page, widget, folder):
         run_cell(page, place)
     expect(status).not_to_contain_text("Done")
     expect(banner).to_contain_text(re.compile("LIVE.*8 runs, 2 seeds"))
-    expect(widget.get_by_label("Seeds")).to_have_value("2")
-    run.click()
     expect(status).to_contain_text("These runs are all finished")
     expect_to_fit(page, widget, folder / "restarted.png")
 
@@ -272,6 +270,33 @@ def test_each_kind_of_widget(page, lab, tmp_path):
     check_stored_sweeps(page, page.locator(".ewc-sweep").first, tmp_path)
     check_run_and_cancel(page, page.locator(".ewc-sweep").first, tmp_path)
     check_own_sweep(page, page.locator(".ewc-sweep").last, tmp_path)
+
+
+def test_the_clicker_works_after_any_button_and_when_pressed_twice(page, lab):
+    cells = [
+        nbformat.v4.new_code_cell(WIDGETS[0] + ", Question"),
+        nbformat.v4.new_markdown_cell("# Start"),
+        nbformat.v4.new_code_cell("SweepWidget(seeds=30, out=None)"),
+        *[nbformat.v4.new_code_cell("Question('Which?', ['a', 'b'], 'A', 'So.', plot_bars({'a': 1}))")] * 2,
+    ]
+    notebook = nbformat.v4.new_notebook(metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}})
+    notebook.cells = [nbformat.from_dict(cell | {"id": f"cell-{i}"}) for i, cell in enumerate(cells)]
+    nbformat.write(notebook, lab[2] / "clicker.ipynb")
+    open_and_run(page, lab, "lab/workspaces/clicker/tree/clicker.ipynb")
+    expect(page.locator(".ewc-question")).to_have_count(2)
+    sweep, answers = page.locator(".ewc-sweep"), page.locator(".ewc-told").all()
+    page.locator(".jp-Cell").last.focus()
+    page.keyboard.press("PageDown")
+    page.keyboard.press("PageDown")
+    for name in ("Run", "Cancel"):
+        button = sweep.get_by_role("button", name=name)
+        button.click()
+        expect(button).to_be_disabled()
+    page.wait_for_function("() => document.activeElement === document.body")
+    for _ in range(4):  # to the first question, its answer, the second, and its answer
+        page.keyboard.press("PageDown")
+    for answer in reversed(answers):
+        expect(answer).to_be_visible()
 
 
 def test_the_lecture_goes_step_by_step_and_every_lesson_opens_well(page, lab, tmp_path):

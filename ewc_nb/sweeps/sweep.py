@@ -33,7 +33,7 @@ from ewc_nb.sweeps.choosing import choose_runs
 from ewc_nb.sweeps.cluster import connect
 from ewc_nb.sweeps.runs import Listener, Run, blank_row
 from ewc_nb.sweeps.schedule import time_warning
-from ewc_nb.sweeps.trainers import Ready, Trainer, trainer_for
+from ewc_nb.sweeps.trainers import Ready, Trainer, missing, trainer_for
 
 BYTES_A_TASK = 3 * len("1.23457e-05,")  # at most, in a row of a results file
 BYTES_FOR_THE_REST = 100  # the device's name, the means and the seconds
@@ -108,7 +108,7 @@ def train_into(
     saved = file.saved_runs()
     for note in identity.check(saved, file.path):
         say(note)
-    todo = ready.missing(runs, saved)
+    todo = missing(runs, saved, identity)
     if todo:
         task_count = max(ready.sizes.count, count_tasks(saved.columns))
         file.check_room(len(file.content()) + bytes_needed(ready, todo, task_count))

@@ -31,10 +31,11 @@ class Ready:
     sizes: TaskSizes  # as far as they are known
     place: str  # as in "on cpu"
 
-    def missing(self, runs: Sequence[Run], saved: pd.DataFrame) -> list[Run]:
-        """The runs that are not among these saved rows. Every resume is decided here."""
-        finished = {key_of(row) for row in self.identity.own_runs(saved).assign(code="").to_dict("records")}
-        return [run for run in runs if run.key not in finished]
+
+def missing(runs: Sequence[Run], saved: pd.DataFrame, identity: Identity) -> list[Run]:
+    """The runs that are not among these saved rows. Every resume is decided here."""
+    finished = {key_of(row) for row in identity.own_runs(saved).assign(code="").to_dict("records")}
+    return [run for run in runs if run.key not in finished]
 
 
 class Trainer(ABC):

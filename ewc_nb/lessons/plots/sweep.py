@@ -253,8 +253,10 @@ def sweep_view(
         rows = rows[rows.estimator.isin(order)]
         return rows.sort_values("estimator", key=lambda column: column.map(order), kind="stable")
 
-    # The seeds are chosen before the ticks are looked at, so that a tick moves no other curve.
-    shown, left_out = map(ticked, split_runs(stored if runs is None else select(runs, normalize, None)))
+    if runs is None:  # the seeds are chosen first, so that a tick moves no other curve
+        shown, left_out = map(ticked, split_runs(stored))
+    else:  # Run adds seeds to the ticked estimators alone, and the others must not hold those back
+        shown, left_out = split_runs(ticked(select(runs, normalize, None)))
     if source == "stored" and (shown.estimator == NO_EWC).all():
         shown = shown[:0]  # the runs without EWC belong to every selection, and alone show nothing
     if source == "stored":

@@ -26,9 +26,9 @@ from ewc_nb.results.loading import functions_apart, load_results, stored_presets
 from ewc_nb.results.schema import NO_EWC, Row, to_frame, trimmed
 from ewc_nb.results.summary import quantity
 from ewc_nb.sweeps.choosing import choose_estimators, choose_runs
-from ewc_nb.sweeps.runs import Listener
-from ewc_nb.sweeps.schedule import time_warning
-from ewc_nb.sweeps.trainers import trainer_for
+from ewc_nb.sweeps.runs import Listener, Run
+from ewc_nb.sweeps.schedule import gpu_advice, time_warning
+from ewc_nb.sweeps.trainers import missing, trainer_for
 
 
 def read_files(place: str, subject: ExperimentOrLoop) -> tuple[pd.DataFrame, str]:
@@ -89,12 +89,13 @@ class SweepWidget(TrainingPanel):
         self.total = 0  # of its runs
         self.finished = 0
         self.drawn = 0
+        self.choice: object = None  # what the controls asked for when the status was last written
 
         seeds = tuple(dict.fromkeys(run.seed for run in asked))
         counts = sorted({seeds, *(tuple(range(n)) for n in (1, 2, 3, 5, 10, 30))}, key=len)
         labels = [str(len(s)) if s == tuple(range(len(s))) else f"numbers {', '.join(map(str, s))}" for s in counts]
         self.grid = self.lambdas or [1e3]  # the slider's steps, until `redraw` sets them
-        self.lam = LambdaInput("λ", self.grid[0], self.steps_with, self.guarded(self.move, "slider"))
+        self.lam = LambdaInput("λ", self.grid[0], self.steps_with, self.guarded(self.slide, "slider"))
         self.ticks = [checkbox(name_of(e), e in chosen) for e in self.offered()]
         self.controls |= {
             "source": dropdown("Show", ["stored", "live", "files"], "stored" if files is None else "files"),
@@ -122,9 +123,8 @@ class SweepWidget(TrainingPanel):
             c["normalize"].value = bool(self.live[self.live.estimator != NO_EWC]["normalize"][-1:].any())
         for control in redrawing:
             control.observe(self.guarded(self.redraw), "value")
-        for name in ("seeds", "one_lambda"):
+        for name in ("seeds", "device", "one_lambda"):
             c[name].observe(self.guarded(self.show_texts), "value")
-        c["device"].observe(self.guarded(self.forget_failure), "value")
         self.banner = html_area("banner")
         self.readout = html_area("readout")
         self.notes = html_area("notes")
@@ -177,13 +177,17 @@ class SweepWidget(TrainingPanel):
     def ticked(self) -> list[Any]:
         return [e for e, tick in zip(self.offered(), self.ticks, strict=True) if tick.value and self.can_train(e)]
 
+    def asked(self) -> list[Run]:
+        """The runs that the controls ask for."""
+        lambdas = self.value("lam") if self.value("one_lambda") else self.lambdas
+        normalize = self.value("normalize") and self.applies("normalize")
+        return choose_runs(self.preset, self.value("seeds"), self.ticked(), lambdas, normalize)
+
     def runs_to_show(self) -> pd.DataFrame | None:
         self.files_note = ""
         if self.value("source") == "stored":
             return None
         if self.value("source") == "live":
-            if not self.busy:
-                self.look_in_file()
             return self.live
         try:
             runs, self.files_note = read_files(self.value("files"), self.preset)
@@ -208,6 +212,8 @@ class SweepWidget(TrainingPanel):
         set_visible(c["files"], source == "files")
         set_visible(c["over_stored"], source != "stored")
         self.drawn = self.finished
+        if not self.busy:
+            self.look_in_file()
         runs = self.runs_to_show()
         self.drawn_identity = self.identities.get(subject.name)
         names = list(map(name_of, self.ticked()))
@@ -225,6 +231,12 @@ class SweepWidget(TrainingPanel):
         self.lam.show(lam)
         self.figure = SweepFigure(view)
         self.move()
+        self.show_texts()
+
+    def slide(self) -> None:
+        self.move()
+        if self.value("one_lambda"):
+            self.show_texts()
 
     def move(self) -> None:
         if self.figure is None:  # drawing it failed
@@ -232,10 +244,10 @@ class SweepWidget(TrainingPanel):
         lam = self.value("lam")
         self.set_picture(self.figure.frame(lam), f"{self.figure.alt} A line marks λ = {power(lam)}.")
         scores = {name: means.percent for name, means in self.figure.at(lam).items()}
+        absent = "no curve has a point here · " if self.figure.curves and not scores else ""
         scores |= dict(zip(["no EWC"], self.figure.baseline.percent, strict=False))
         listed = " · ".join(f"{escape(name)} <b>{percent:.1f}%</b>" for name, percent in scores.items())
-        self.readout.value = f"At λ = {power(lam)}: {listed or 'no runs'}"
-        self.show_texts()
+        self.readout.value = f"At λ = {power(lam)}: {absent}{listed or 'no runs'}"
 
     def is_empty(self) -> bool:
         """Whether the chart has nothing to show at the slider's λ."""
@@ -254,26 +266,44 @@ class SweepWidget(TrainingPanel):
         return f"{self.readout.value}<br>{self.about}"
 
     def show_texts(self) -> None:
+        """The texts follow from the controls and the runs. How a Run ended is told until the choice changes."""
+        asked = self.asked() if self.ticked() else []
+        choice = self.preset.name, self.value("device"), asked
+        if choice != self.choice and not self.busy:
+            self.worker = None
+            self.forget_failure()
+        self.choice = choice
         idle = not self.busy and "job" not in self.errors
         empty = self.figure is not None and not self.figure.curves and self.value("source") != "files"
-        self.banner.value = f"{self.about} Press Run." if idle and empty else self.about
+        advice = self.gpu_advice() or " Press Run."
+        self.banner.value = self.about + advice if idle and empty and asked else self.about
         notes = [self.files_note, self.kept.note, self.warning if self.busy else ""]
         self.notes.value = "".join(notice("note", note) for note in notes)
         if not self.busy:
             where = f"Live runs are kept in {self.kept.name}." if self.kept.name and not self.kept.note else ""
-            self.status.value = escape(" ".join(part for part in (self.outcome(), self.plan(), where) if part))
+            self.status.value = escape(" ".join(part for part in (self.outcome(), self.plan(asked), where) if part))
 
-    def plan(self) -> str:
+    def gpu_advice(self) -> str:
+        return gpu_advice(self.preset) if self.value("device") == "cpu" else ""
+
+    def plan(self, asked: list[Run]) -> str:
         """What Run would train now."""
-        lambdas = [self.value("lam")] if self.value("one_lambda") else self.lambdas or self.preset.lambdas
+        if not asked:
+            return "Tick an estimator."
+        identity = self.identities.get(self.preset.name)
+        left = asked if identity is None else missing(asked, self.kept.all(), identity)
+        if not left:
+            return "These runs are all finished. Choose more seeds to add some."
+        lambdas = sorted({run.lam for run in asked if run.estimator})
         at = f"λ = {power(lambdas[0])}" if len(lambdas) == 1 else f"{len(lambdas)} values of λ"
         seeds = quantity(len(self.value("seeds")), "seed")
-        return f"Run trains {quantity(len(self.ticked()), 'estimator')} at {at}, on {seeds}."
+        rest = f": {len(left):,} of those {len(asked):,} runs are left" if len(left) < len(asked) else ""
+        return f"Run trains {quantity(len(self.ticked()), 'estimator')} at {at}, on {seeds}{rest}.{self.gpu_advice()}"
 
     def outcome(self) -> str:
-        """How the latest Run ended. Empty if there was none."""
+        """How the latest Run ended. Empty if there was none, or if it had nothing to train."""
         job = self.worker
-        if job is None or isinstance(job.error, TooLong) or (job.error is not None and "job" not in self.errors):
+        if job is None or isinstance(job.error, TooLong):
             return ""
         if job.error:
             state = "Failed"
@@ -282,7 +312,7 @@ class SweepWidget(TrainingPanel):
         elif self.total:
             state = "Done"
         else:
-            return "These runs are all finished. Choose more seeds to add some."
+            return ""
         return f"{state}: {self.finished} of {self.total} {self.what_trains}." if self.what_trains else f"{state}."
 
     def describe_progress(self, job: Job) -> str:
@@ -315,9 +345,7 @@ class SweepWidget(TrainingPanel):
             return
         self.take_up_edits()
         subject = self.preset
-        lambdas = self.value("lam") if self.value("one_lambda") else self.lambdas
-        normalize = self.value("normalize") and self.applies("normalize")
-        asked = choose_runs(subject, self.value("seeds"), self.ticked(), lambdas, normalize)
+        asked = self.asked()
         device = get_device(self.value("device"))
         trainer = trainer_for(subject)(subject, self.extras, device)
         guard = EditGuard(trainer)
@@ -331,7 +359,7 @@ class SweepWidget(TrainingPanel):
             self.identities[subject.name] = ready.identity
             self.kept.read_file()
             self.kept.add([])  # says now, not after the first run, if the file cannot be written
-            runs = asked if again else ready.missing(asked, self.kept.all())
+            runs = asked if again else missing(asked, self.kept.all(), ready.identity)
             self.total = len(runs)
             self.what_trains = f"{subject.name} runs finished {ready.place}"
 

@@ -11,7 +11,7 @@ import ipywidgets as w
 from tqdm import tqdm
 
 from ewc_nb.experiments.downloads import MEGABYTES, MissingData, download
-from ewc_nb.experiments.experiment import ExperimentOrLoop
+from ewc_nb.experiments.experiment import ExperimentOrLoop, TrainingLoop
 from ewc_nb.experiments.presets import PRESETS, resolve_preset
 from ewc_nb.lessons.widgets.controls import descendants, dropdown, html_area, notice, set_visible
 from ewc_nb.lessons.widgets.jobs import Job, TooLong
@@ -36,7 +36,8 @@ class TrainingPanel(Panel):
     def __init__(self, name: str, preset: str | ExperimentOrLoop) -> None:
         super().__init__(name)
         first = resolve_preset(preset)
-        self.presets = PRESETS | {first.name: first}
+        # A loop's functions stand for its own methods, and mean nothing to a preset.
+        self.presets = {first.name: first} if isinstance(first, TrainingLoop) else PRESETS | {first.name: first}
         self.controls["preset"] = dropdown("Preset", list(self.presets), first.name)
         self.worker: Job | None = None  # the latest job
         self.busy = False

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 
-from ewc_nb import load_results, save_results, sweep
+from ewc_nb import TrainingLoop, load_results, save_results, sweep
 from ewc_nb.experiments.presets import PRESETS
 from ewc_nb.experiments.tasks import Data
 from ewc_nb.lessons.widgets import jobs
@@ -144,7 +144,33 @@ def test_live_runs_come_back_and_only_the_missing_are_trained():
     assert "all finished" in again.status.value
 
 
-def test_a_restart_shows_what_run_was_asked_for():
+def test_the_status_is_true_of_the_present_choice():
+    widget = SweepWidget(TINY, estimators=["exact", "sample"], lambdas=1)
+    run(widget)
+    assert re.match("Done: 3 of 3 .* all finished", widget.status.value)
+    widget.controls["seeds"].value = (0, 1)
+    assert widget.status.value.startswith("Run trains 2 estimators at λ = 10⁰, on 2 seeds: 3 of those 6 runs are left.")
+    widget.ticks[2].value = False
+    run(widget)
+    assert "4 runs, 2 seeds" in widget.banner.value  # SAMPLE, with its one seed, does not hold back the second
+    widget.lam.box.value = "250"
+    assert "no curve has a point here" in widget.readout.value
+    widget.ticks[0].value = False
+    assert widget.status.value.startswith("Tick an estimator.")
+    assert "Press Run" not in widget.banner.value
+    widget.ticks[0].value = True
+    widget.controls["preset"].value = "cifar10"
+    assert all("needs a GPU" in text.value for text in (widget.banner, widget.status))
+    assert "Press Run" not in widget.banner.value
+    widget.check()
+
+
+def test_a_loop_is_offered_no_preset():
+    widget = SweepWidget(TrainingLoop("mine", lambda estimator, lam, seed: [[1.0]]))
+    assert widget.controls["preset"].options == ("mine",)
+
+
+def test_a_restart_shows_the_runs_and_keeps_no_other_file():
     widget = SweepWidget(TINY, **SHORT)
     widget.controls["seeds"].value = (0, 1)
     widget.controls["normalize"].value = True
@@ -179,6 +205,11 @@ def test_run_asks_before_hours_of_work(monkeypatch):
         run(widget)
     assert "about 2.0 hours" in widget.problem.value
     assert widget.live.empty
+    widget.controls["one_lambda"].value = True
+    assert (widget.problem.value, widget.anyway_button.layout.display) == ("", "none")
+    widget.controls["one_lambda"].value = False
+    widget.run_button.click()
+    widget.join()
     widget.anyway_button.click()
     assert len(widget.wait()) == 3
 
