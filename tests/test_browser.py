@@ -309,14 +309,14 @@ def test_the_lecture_goes_step_by_step_and_every_lesson_opens_well(page, lab, tm
         expect(step.locator(".jp-RenderedMarkdown, .jp-OutputArea").first).to_be_in_viewport(ratio=0.99, timeout=20_000)
         page.screenshot(path=tmp_path / f"{name}.png")
 
-    steps = page.locator(".jp-MarkdownCell, .jp-CodeCell:has(.ewc-panel)").all()
+    steps = page.locator(".jp-MarkdownCell, .jp-CodeCell:has(.jp-OutputArea-child)").all()
     for number, step in enumerate(steps):
         page.keyboard.press("PageDown")
         expect_alone_in_view(step, f"{number:02}")
         if step.locator(".ewc-question").count():
             hidden = [step.locator(".ewc-told"), step.locator("img.widget-image")]
             assert not any(part.is_visible() for part in hidden)
-            expect(steps[number + 1].locator(".jp-RenderedMarkdown, .ewc-panel").first).not_to_be_in_viewport()
+            expect(steps[number + 1].locator(".jp-RenderedMarkdown, .jp-OutputArea").first).not_to_be_in_viewport()
             page.keyboard.press("PageDown")
             for part in hidden:
                 expect(part).to_be_visible()

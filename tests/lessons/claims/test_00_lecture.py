@@ -35,10 +35,12 @@ def live_claims(v):
 
     # Question 4, and both walls. Between the two BATCHED runs, only λ changes.
     exact, batched = v["wall"].wait().to_dict("records")
+    _, still_weak = v["second_wall"].wait().to_dict("records")  # as it opens, it does not give question 9 away
+    v["second_wall"].controls["right_lam"].value = 1e7
     _, stronger = v["second_wall"].wait().to_dict("records")
     assert v["ratio"] > 2000
     assert exact["trace_1"] / batched["trace_1"] > 2000
-    assert batched["accuracy"] < min(exact["accuracy"], stronger["accuracy"]) - 0.03
+    assert max(batched["accuracy"], still_weak["accuracy"]) < min(exact["accuracy"], stronger["accuracy"]) - 0.03
     assert min(exact["accuracy_1"], stronger["accuracy_1"]) > 0.9
 
     # Question 2, at the δ at which it opens.
@@ -60,6 +62,11 @@ def live_claims(v):
     # Question 3.
     assert not torch.equal(v["y"], v["shuffled"])
     assert len(set(v["by_labels"].values())) == 1
+
+    # The loop that is timed for BATCHED computes BATCHED.
+    torch.testing.assert_close(
+        v["batched_loop"](), loops.batched(v["model"], v["x"], v["y"], 32, classes=classes), rtol=0.05, atol=1e-11
+    )
 
     # Question 5.
     assert v["in_training"]["EXACT"][0] == approx(v["in_training"]["EMPIRICAL"][0], rel=0.1)
@@ -131,7 +138,7 @@ def test_the_papers_table_is_quoted_rightly(name):
     (text,) = [cell.source for cell in nbformat.read(lesson("00"), 4).cells if cell.id == "paper"]
     mnist, cifar = paper_table("mnist"), paper_table("cifar10")
     rows = [table.loc[name] for table in (mnist, cifar)]
-    quoted = " | ".join(f"{row.percent:.1f} ± {row['sem']:.1f} | {row.seconds:.0f}" for row in rows)
+    quoted = " | ".join(f"{row.percent:.2f} ± {row['sem']:.2f} | {row.seconds:.0f}" for row in rows)
     assert f"| {name.removesuffix(' (b=128)')} | {quoted} |" in text
     lead = cifar.percent["EXACT"] - cifar.percent[name]
     assert 0 <= lead < 2 * np.hypot(cifar["sem"]["EXACT"], cifar["sem"][name])

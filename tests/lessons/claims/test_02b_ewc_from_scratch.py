@@ -66,6 +66,7 @@ def the_taylor_expansion_is_the_poorest_step(v):
     some_weights = torch.eye(len(start), device=start.device)[::8]
     (rows,) = torch.vmap(hessian_times, chunk_size=64)(some_weights)
     assert (rows * some_weights).sum(1).min() < 0  # an entry of the Hessian's diagonal
+    assert gradient.norm() > 1e-4
 
 
 def ewc_remembers_what_the_plain_network_forgets(v):
@@ -101,13 +102,15 @@ def an_answer_runs_only_if_it_is_right(v):
     assert (v["compute_exact"] is v["exact_fisher"]) == solved
     with patch.dict(v["yours_or_ours"].__globals__, check=judge), redirect_stdout(io.StringIO()) as printed:
         assert v["yours_or_ours"]("penalty", wrong) is v["our_penalty"]
-    assert "THE COURSE'S code, because your wrong does not pass" in printed.getvalue()
+    assert "THE COURSE'S wrong, because yours does not pass" in printed.getvalue()
 
 
 def the_package_gives_the_same_numbers(v):
-    for name, estimator in (("exact", Exact()), ("empirical", Empirical()), ("batched", Batched(32, shuffle=False))):
+    for name, estimator in (("EXACT", Exact()), ("EMPIRICAL", Empirical()), ("BATCHED", Batched(32, shuffle=False))):
         from_package = parameters_to_vector(fisher_diagonal(v["model_a"], v["loader_a"], estimator).values())
-        assert (parameters_to_vector(v[name].values()) - from_package).abs().sum() < 1e-3 * from_package.sum()
+        assert (
+            parameters_to_vector(v["fishers"][name].values()) - from_package
+        ).abs().sum() < 1e-3 * from_package.sum()
     assert v["history_package"][-1] == approx(v["history_exact"][-1], abs=0.025)
 
 
@@ -144,7 +147,7 @@ def sgd_diverges_and_adam_hides_it(v):
 
 
 def test_the_papers_seconds_are_quoted_rightly():
-    (text,) = [cell.source for cell in nbformat.read(lesson("02b"), 4).cells if cell.id == "empirical"]
+    (text,) = [cell.source for cell in nbformat.read(lesson("02b"), 4).cells if cell.id == "seconds"]
     seconds = paper_table("mnist").seconds[["EXACT", "EMPIRICAL", "BATCHED (b=128)", "NO EWC"]]
     assert "{:.0f} seconds with EXACT, {:.0f} with EMPIRICAL, {:.0f} with BATCHED, and {:.0f} ".format(*seconds) in text
 
