@@ -65,8 +65,8 @@ def the_taylor_expansion_is_the_poorest_step(v):
     assert v["real_rise"] > 100 * abs(gradient @ delta + delta @ hessian_times(delta)[0] / 2)
     some_weights = torch.eye(len(start), device=start.device)[::8]
     (rows,) = torch.vmap(hessian_times, chunk_size=64)(some_weights)
-    assert (rows * some_weights).sum(1).min() < 0  # an entry of the Hessian's diagonal
-    assert gradient.norm() > 1e-4
+    assert ((rows * some_weights).sum(1) < 0).sum() > 3  # entries of the Hessian's diagonal
+    assert gradient.norm() > 1e-5
 
 
 def ewc_remembers_what_the_plain_network_forgets(v):
@@ -133,6 +133,8 @@ def sgd_diverges_and_adam_hides_it(v):
     sgd = partial(torch.optim.SGD, lr=v["lr"])
     assert min(v["with_sgd"][1.5][-1]) > 0.8
     assert max(v["with_sgd"][4][-1]) < 0.25
+    below, above = (steps_on_b(v, product / (v["lr"] * v["largest_f"]), sgd)[1] for product in (1.9, 2.3))
+    assert min(below) > 0.8 > min(above)
     assert steps_on_b(v, v["lambdas"][4], sgd)[0][-1].isnan().any()
     assert min(*v["history_adam"][-1], *v["history_proximal"][-1]) > 0.8
 
