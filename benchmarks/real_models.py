@@ -14,8 +14,8 @@ from torchvision.models import resnet18
 from transformers import DistilBertConfig, DistilBertForSequenceClassification, GPT2Config, GPT2LMHeadModel
 
 from ewc_nb import EWC, Exact, Signs, fisher_diagonal
-from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.inputs import count_rows, take
+from ewc_nb.engine.matching import logits_of
 from ewc_nb.experiments.models import mlp
 from timing import fastest, header, report
 
@@ -55,7 +55,7 @@ def gpt2():
 
 def gradient_pass(model, x, size):
     for start in range(0, count_rows(x), size):
-        logits = Classifier(model).output(take(x, slice(start, start + size))).flatten(0, -2)
+        logits = logits_of(model, take(x, slice(start, start + size))).flatten(0, -2)
         model.zero_grad()
         F.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long)).backward()
 
@@ -113,7 +113,7 @@ def prepared(model, x, way):
 
 def steps(ewc, optimizer, x, way):
     for _ in range(20):
-        loss = Classifier(ewc.model).output(x).logsumexp(1).mean()
+        loss = logits_of(ewc.model, x).logsumexp(1).mean()
         optimizer.zero_grad()
         (loss + ewc.penalty() if way == "penalty()" else loss).backward()
         optimizer.step()

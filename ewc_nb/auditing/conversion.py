@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ewc_nb.engine.classifier import Forward, check_classes
+from ewc_nb.core.seeds import derive_seed
+from ewc_nb.engine.calling import Forward
+from ewc_nb.engine.classifier import check_classes
 from ewc_nb.engine.diagonal import fisher_diagonal
 from ewc_nb.engine.estimators import Empirical, EstimatorLike, Exact, Fisher, name_of, normalized, trace
 from ewc_nb.engine.inputs import Unpack
-from ewc_nb.engine.isolation import derive_seed
 from ewc_nb.engine.penalty.ewc import check_lambda
 
 PRECISION = 0.05  # a random estimator is drawn again until λ has this relative standard error

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
-from ewc_nb.engine.calling import LABEL_KEYS, arguments_of, check_spare
 from ewc_nb.engine.classifier import Classifier
-from ewc_nb.engine.inputs import Chunk, Column, Fields, Inputs, has_rows, stacked
+from ewc_nb.engine.inputs import Chunk, Column, Fields, Inputs, as_given, has_rows
+from ewc_nb.engine.matching import LABEL_KEYS, arguments_of, check_spare, matched_to, possible_inputs, stacked
 from ewc_nb.engine.positions import SAY_WHICH
 
 
@@ -25,18 +25,24 @@ def chunks_of(batches: Iterable[Any], classifier: Classifier) -> Iterator[Chunk]
         if batch is None or (isinstance(batch, Mapping | list | tuple) and not batch):
             continue
         x, y = inputs_and_labels(batch, classifier)
-        count = length_of((y, x))
-        if x is None or count == 0:
+        if x is None or length_of((y, x)) == 0:
             continue
-        inputs = as_inputs(x, "x", count, classifier.dtype, columns)
-        if not any(map(has_rows, pytree.tree_leaves(inputs))):
-            raise TypeError(
-                "The data must be tensors (x, y), x alone, or a Dataset or DataLoader of them, "
-                f"but it holds a {type(batch).__name__} with no batch of tensors."
-            )
+        chunk = as_chunk(x, y, classifier.dtype, columns)
         if classifier.unpack is None and isinstance(batch, list | tuple) and len(batch) > 2:
             check_further_fields(batch, classifier)
-        yield Chunk(inputs, as_labels(y, count))
+        yield chunk if classifier.forward else Chunk(matched_to(classifier.model, chunk.x), chunk.y)
+
+
+def as_chunk(x: Any, y: Any, dtype: torch.dtype | None, columns: set[str]) -> Chunk:
+    """Inputs and labels of any type, with one row for each example. See `as_inputs` for the other arguments."""
+    count = length_of((y, x))
+    inputs = as_inputs(x, "x", count, dtype, columns)
+    if not any(map(has_rows, pytree.tree_leaves(inputs))):
+        raise TypeError(
+            "The data must be tensors (x, y), x alone, or a Dataset or DataLoader of them, "
+            f"but its inputs are a {type(as_given(inputs)).__name__} with no batch of tensors."
+        )
+    return Chunk(inputs, as_labels(y, count))
 
 
 def label_key(batch: Any) -> Any:
@@ -67,7 +73,7 @@ def check_further_fields(batch: Sequence[Any], classifier: Classifier) -> None:
     """Of a tuple, only the first two fields are used. No other may be an input, or have an entry for each position."""
     arguments = arguments_of(classifier.model)
     given = [*arguments.names[:1], *fields_of(batch[0])]
-    check_spare(dict(enumerate(batch[2:], 2)), arguments, given)
+    check_spare(possible_inputs(dict(enumerate(batch[2:], 2))), arguments, given)
     if classifier.positions:
         labels, *further = (getattr(stacked(field), "shape", ()) for field in batch[1:])
         if sum(labels[1:]) > 1 and labels in further:
@@ -110,10 +116,10 @@ def could_be_fields(entries: Iterable[Any], count: int | None) -> bool:
     return lengths - {None} == {count}
 
 
-def as_inputs(value: Any, name: str, count: int | None, dtype: torch.dtype, columns: set[str]) -> Any:
+def as_inputs(value: Any, name: str, count: int | None, dtype: torch.dtype | None, columns: set[str]) -> Any:
     """A part of a batch as `Inputs`. Every tensor, array and list of numbers must have a row for each example.
 
-    dtype: for arrays of floats, since NumPy's usual type is not torch's.
+    dtype: for arrays of floats, since NumPy's usual type is not torch's. None keeps their own.
     columns: the names of the lists that held examples in earlier batches, which this adds to. Without it, a list of 3
         images with 3 channels looks like 3 fields.
     """

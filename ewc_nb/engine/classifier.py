@@ -1,6 +1,6 @@
 """A user's model, seen as a function from a batch of inputs to the logits of the classes that matter."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
-from ewc_nb.engine.calling import call, logits_in
+from ewc_nb.engine.calling import Forward, call, logits_in
 from ewc_nb.engine.estimators import Fisher, check_count
-from ewc_nb.engine.inputs import Inputs, Unpack, as_given, copied_to, count_rows, tensors_in
+from ewc_nb.engine.inputs import Column, Inputs, Unpack, count_rows, tensors_in
 from ewc_nb.engine.rounding import all_finite, at_least_float32, tolerance
-
-Forward = Callable[[Any, Any], Any]
 
 TO_PYTHON = ("item", "tolist", "numpy", "__bool__", "__float__")
 
@@ -119,11 +118,19 @@ class Classifier:
         """Whether one of them is an encoder-decoder, such as T5 or BART."""
         return any(getattr(module.config, "is_encoder_decoder", False) for module in self.generators)
 
+    def copied(self, x: Any) -> Any:
+        """The inputs with a copy of every tensor on the model's device, also of those in a Column."""
+        if isinstance(x, Tensor):
+            return x.to(self.device, copy=True)
+        if isinstance(x, Column):
+            return Column(self.copied(list(x)))
+        return pytree.tree_map_only((Tensor, Column), self.copied, x)
+
     def output(self, x: Inputs) -> Any:
         """All of the model's logits, unchecked. The model gets a copy of x, which it may change in place."""
-        copy = copied_to(self.device, x)
+        copy = self.copied(x)
         with ForwardWatcher(self.device, self.precision) if self.autocasts else nullcontext():
-            output = self.forward(self.model, as_given(copy)) if self.forward else call(self.model, copy)
+            output = call(self.model, copy, self.forward)
         output = logits_in(output)
         if isinstance(output, Tensor) and output.ndim == 1 and count_rows(x) == 1:
             return output[None]  # the model's own squeeze() took the batch axis
@@ -164,6 +171,11 @@ class Classifier:
                 "The logits are not finite (NaN or infinity). Has training diverged? To mask classes, use classes=."
             )
         return logits
+
+    def output_and_logits(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        """All of the model's logits, and the checked ones of the chosen classes."""
+        output = self.output(x)
+        return output, self.checked(output, x)
 
     def logits(self, x: Inputs) -> Tensor:
         """The checked logits of the chosen classes: (examples, classes), or (examples, ..., classes)."""

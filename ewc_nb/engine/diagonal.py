@@ -3,8 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -12,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ewc_nb.engine.classifier import Classifier, Forward, check_classes
-from ewc_nb.engine.directions import rescaled
+from ewc_nb.core.seeds import generator_for
+from ewc_nb.engine.calling import Forward
+from ewc_nb.engine.classifier import Classifier, check_classes
 from ewc_nb.engine.estimators import (
-    Batched,
     Estimator,
     EstimatorLike,
     Exact,
@@ -26,13 +25,13 @@ from ewc_nb.engine.estimators import (
     check_estimator,
 )
 from ewc_nb.engine.examples import EMPTY, read_examples
-from ewc_nb.engine.fast.paths import budget, gradients, keep_freed_memory
-from ewc_nb.engine.fast.per_example import Progress, add_chunk, probabilities
+from ewc_nb.engine.fast.paths import budget, keep_freed_memory
+from ewc_nb.engine.fast.per_batch import add_batch
+from ewc_nb.engine.fast.per_example import Progress, add_chunk
 from ewc_nb.engine.fast.self_test import TRIAL_EXAMPLES, ChosenPaths, choose_paths
 from ewc_nb.engine.functions import run_function
 from ewc_nb.engine.inputs import Chunk, Unpack, tensors_in
-from ewc_nb.engine.isolation import differentiable, evaluating, generator_for, seeded
-from ewc_nb.engine.positions import positions_that_count
+from ewc_nb.engine.isolation import differentiable, evaluating, seeded
 from ewc_nb.engine.refusals import check_labels, check_second_field, tried_on
 from ewc_nb.engine.rounding import all_finite
 
@@ -160,10 +159,10 @@ def add_up(
                 warnings.warn(f"{estimator} is slow because of {why}. Freeze that, or use Signs().", stacklevel=4)
                 slow_seconds = -math.inf  # once is enough
         else:
-            parts = [part for chunk in group for part in cut(chunk, examples_in(max(memory, BATCH_BYTES), chunk))]
+            fit = min(examples_in(max(memory, BATCH_BYTES), chunk) for chunk in group)
             # Mixing that reaches every example shows in any batch, so batches 1, 2, 4, 8... are enough for it.
             check = classifier.selects or (not paths.trusted and number.bit_count() == 1)
-            any_counted |= add_batch(total, classifier, parts, estimator, generator, check)
+            any_counted |= add_batch(total, classifier, group, estimator, generator, fit, check)
             progress(size)
     terms = count if isinstance(estimator, PerExample) else estimator.terms(count)
     for name, f in total.items():
@@ -177,52 +176,3 @@ def add_up(
 def numbers_in(chunk: Chunk) -> float:
     """The mean number of elements in one example's tensors."""
     return max(1, sum(t.numel() for t in tensors_in(chunk.x)) / len(chunk))
-
-
-def cut(chunk: Chunk, size: int) -> list[Chunk]:
-    return [chunk[start : start + size] for start in range(0, len(chunk), size)]
-
-
-def add_batch(
-    total: Fisher,
-    classifier: Classifier,
-    parts: Sequence[Chunk],
-    estimator: Batched | Signs,
-    generator: torch.Generator | None,
-    check: bool,
-) -> bool:
-    """No per-example gradient is needed: an ordinary backward pass for each of the batch's parts gives their sum.
-
-    Returns whether the batch had any position that counts.
-    """
-    sums: Fisher = {}
-    scale = 0.0  # the batch's gradient is scale · sums
-    for part in parts:
-        x = part.x
-        output = classifier.output(x)
-        logits = classifier.checked(output, x)
-        if check:
-            classifier.check_outlier(x, logits)
-        if logits.ndim > 2:
-            logits = logits[positions_that_count(classifier, part, output)]
-        if not len(logits):
-            continue
-        p = probabilities(logits)
-        labels = estimator.labels(p, partial(classifier.columns, part.y, p.shape), generator)
-        (vector,), largest = rescaled(list(estimator.directions(p, labels)))
-        found = gradients(logits, list(classifier.parameters.values()), vector)
-        size = largest.item()
-        del output, logits  # free the graph before the next is built
-        if size > scale:
-            sums = {name: g * (scale / size) for name, g in sums.items()}
-            scale = size
-        for name, g in zip(total, found, strict=True):
-            if g is not None:
-                g = g.to_dense().to(total[name])
-                g = g * (size / scale) if size < scale else g
-                sums[name] = sums[name] + g if name in sums else g
-    if sums:
-        weight = estimator.weight(sum(map(len, parts))) * scale**2
-        squared = list(sums.values())
-        torch._foreach_addcmul_([total[name] for name in sums], squared, squared, weight)
-    return bool(sums)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from ewc_nb.engine.batches import fields_of, label_key
 from ewc_nb.engine.classifier import Classifier
@@ -15,6 +15,7 @@ from ewc_nb.engine.estimators import Fisher, name_of
 from ewc_nb.engine.examples import EMPTY, as_dataset, form_of
 from ewc_nb.engine.inputs import rebuilt
 from ewc_nb.engine.isolation import seeded
+from ewc_nb.engine.matching import matched_to
 from ewc_nb.engine.rounding import all_finite, at_least_float32
 
 BATCH_SIZE = 128  # for data that comes without a loader, if the function's result does not depend on it
@@ -34,7 +35,8 @@ class TaskView(nn.Module):
         return super().train(mode)
 
     def forward(self, x: Any) -> Tensor:
-        return self.classifier.chosen(self.classifier.output(x))
+        inputs = x if self.classifier.forward else matched_to(self.classifier.model, x)
+        return self.classifier.chosen(self.classifier.output(inputs))
 
 
 class TaskLoader:
@@ -97,19 +99,6 @@ class OurLoader(DataLoader[Any]):
         if name in ("batch_size", "batch_sampler"):
             self.size_used = True
         return super().__getattribute__(name)
-
-
-class Shuffled(RandomSampler):
-    """RandomSampler's draws. It makes them on the default device with a CPU generator, which fails on a GPU."""
-
-    def __iter__(self) -> Iterator[int]:
-        with torch.device("cpu"):
-            return iter(list(super().__iter__()))
-
-
-def make_loader(dataset: Any, size: int, shuffle: bool) -> DataLoader[Any]:
-    """A DataLoader that can also shuffle where the default device is a GPU."""
-    return DataLoader(dataset, size, sampler=Shuffled(dataset) if shuffle else None)
 
 
 def by_name(result: Any, model: nn.Module, who: str) -> Fisher:

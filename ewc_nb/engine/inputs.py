@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -22,11 +21,21 @@ class Column(list[Any]):
 
 
 @dataclass(frozen=True)
+class Passing:
+    """Which fields the model gets. With none of these set, it gets the whole container."""
+
+    keywords: tuple[str, ...] = ()  # by name
+    dispensable: tuple[str, ...] = ()  # those of the keywords that are no input, such as an index or a path
+    only: Any = None  # the key of its single argument
+
+
+@dataclass(frozen=True)
 class Fields:
     """A user's container of any type, as that type and what it holds by key, place or attribute."""
 
     kind: type
     by_key: dict[Any, Any]
+    passing: Passing = Passing()
 
     def __len__(self) -> int:
         return count_rows(self)
@@ -35,7 +44,11 @@ class Fields:
         return take(self, rows)
 
 
-pytree.register_pytree_node(Fields, lambda x: ([x.by_key], x.kind), lambda inside, kind: Fields(kind, *inside))
+pytree.register_pytree_node(
+    Fields,
+    flatten_fn=lambda x: ([x.by_key], (x.kind, x.passing)),
+    unflatten_fn=lambda inside, rest: Fields(kind=rest[0], by_key=inside[0], passing=rest[1]),
+)
 
 Inputs = Tensor | Column | Fields
 
@@ -79,19 +92,6 @@ def tensors_in(x: Any) -> list[Tensor]:
     return [value for value in pytree.tree_leaves(x) if isinstance(value, Tensor)]
 
 
-def has_columns(x: Any) -> bool:
-    """Whether something differs between the examples that `map_tensors` does not reach."""
-    return any(isinstance(value, Column) for value in pytree.tree_leaves(x))
-
-
-def stacked(value: Any) -> Any:
-    """A list or an array as one tensor, if its rows are numbers of one shape. Anything else as it is."""
-    if isinstance(value, list | tuple) or (has_rows(value) and not isinstance(value, Tensor)):
-        with suppress(TypeError, ValueError, RuntimeError):  # such as the names of classes
-            return torch.stack([torch.as_tensor(row, device="cpu") for row in value])
-    return value
-
-
 def rebuilt(kind: Any, fields: dict[Any, Any]) -> Any:
     """A container of this type that holds these fields."""
     if issubclass(kind, Mapping):
@@ -111,12 +111,3 @@ def as_given(x: Any) -> Any:
     if isinstance(x, Fields):
         return rebuilt(x.kind, {key: as_given(field) for key, field in x.by_key.items()})
     return list(x) if isinstance(x, Column) else x
-
-
-def copied_to(device: torch.device, x: Any) -> Any:
-    """The inputs with a copy of every tensor on the device, also of those in a Column."""
-    if isinstance(x, Tensor):
-        return x.to(device, copy=True)
-    if isinstance(x, Column):
-        return Column(copied_to(device, list(x)))
-    return pytree.tree_map_only((Tensor, Column), lambda field: copied_to(device, field), x)

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ewc_nb.core.seeds import derive_seed as derive_seed
-from ewc_nb.core.seeds import generator_for as generator_for
+from ewc_nb.core.seeds import derive_seed
 from ewc_nb.engine.calling import WRAPPERS
 
 GLOBAL_RANDOM_STATE = threading.RLock()

@@ -6,14 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ewc_nb.engine.calling import LABEL_KEYS, arguments_of, unwrapped
+from ewc_nb.engine.calling import unwrapped
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.graphs import LINEAR, MOVING, PICKING, last_steps
-from ewc_nb.engine.inputs import Chunk, Fields, stacked
+from ewc_nb.engine.inputs import Chunk, Fields
+from ewc_nb.engine.matching import LABEL_KEYS, arguments_of, stacked
 
 VOID = 255  # segmentation's label for a pixel that has none. Any negative label, such as −100, means the same.
 BEYOND_CHANCE = 6  # labels that repeat their token. A masked language model keeps one in ten as it is.
 SAY_WHICH = "Pass unpack=lambda batch: (x, y), where y has the label of each position's logits, or -100 for none."
+
+
+def named_tensors(chunk: Chunk) -> dict[Any, Tensor]:
+    """The numbers among the inputs, by their field's name. Inputs that have no fields may be tokens."""
+    named = chunk.x.by_key if isinstance(chunk.x, Fields) else {"input_ids": chunk.x}
+    tensors = {key: stacked(field) for key, field in named.items()}
+    return {key: t for key, t in tensors.items() if isinstance(t, Tensor)}
 
 
 def positions_that_count(classifier: Classifier, chunk: Chunk, output: Tensor) -> Tensor:
@@ -23,11 +31,8 @@ def positions_that_count(classifier: Classifier, chunk: Chunk, output: Tensor) -
     """
     y: Any = chunk.y
     explicit = classifier.unpack is not None and y is not None
-    named = chunk.x.by_key if isinstance(chunk.x, Fields) else {"input_ids": chunk.x}
-    fields = {key: t for key, field in named.items() if isinstance(t := stacked(field), Tensor)}
-    check_class_axis(output, [y, *(t for t in fields.values() if not t.is_floating_point())], explicit)
     keep = torch.ones(output.shape[:-1], dtype=torch.bool, device=output.device)
-    fields = {key: t.to(keep.device) if t.numel() <= keep.numel() else t for key, t in fields.items()}
+    fields = {key: t.to(keep.device) if t.numel() <= keep.numel() else t for key, t in named_tensors(chunk).items()}
     if y is not None:
         y = at_positions(y, output, "the labels")
         keep = is_class(y, output.shape[-1])
@@ -73,15 +78,15 @@ def refuse_shift() -> None:
     )
 
 
-def at_positions(marks: Any, output: Tensor, what: str) -> Tensor:
+def at_positions(values: Any, output: Tensor, what: str) -> Tensor:
     """The labels or the mask on the output's device, if they have an entry for each position."""
-    if not isinstance(marks, Tensor) or marks.shape != output.shape[:-1]:
+    if not isinstance(values, Tensor) or values.shape != output.shape[:-1]:
         raise ValueError(
             f"The logits have the shape {tuple(output.shape)}, so with the classes last {what} must have the shape "
-            f"{tuple(output.shape[:-1])}, not {tuple(getattr(marks, 'shape', ()))}. {SAY_WHICH} "
+            f"{tuple(output.shape[:-1])}, not {tuple(getattr(values, 'shape', ()))}. {SAY_WHICH} "
             "If the model unpacks a packed sequence, it must pad that to its input's length, with total_length=."
         )
-    return marks.to(output.device)
+    return values.to(output.device)
 
 
 def is_class(y: Tensor, classes: int) -> Tensor:
@@ -97,18 +102,20 @@ def is_class(y: Tensor, classes: int) -> Tensor:
     return valid
 
 
-def check_class_axis(output: Tensor, marks: list[Any], explicit: bool) -> None:
+def check_class_axis(classifier: Classifier, chunk: Chunk, output: Tensor) -> None:
     """The last layer must show that the classes come last, or the shape of the labels, a mask or the tokens."""
+    explicit = classifier.unpack is not None and chunk.y is not None
+    by_position = [chunk.y, *(t for t in named_tensors(chunk).values() if not t.is_floating_point())]
     *steps, last = last_steps(output)
     if any(step in PICKING for step in steps):
         last = "unknown"  # the layer's axes are no longer the output's
     moves = any(step in MOVING for step in steps)
     channels = last.startswith(("Convolution", "Upsample")) or last.endswith("BatchNorm")  # which are on axis 1
-    marks_fit = any(isinstance(t, Tensor) and t.shape == output.shape[:-1] for t in marks)
-    square = output.shape[1:-1] == output.shape[2:]  # then the same marks would fit with the classes first
+    shapes_fit = any(isinstance(t, Tensor) and t.shape == output.shape[:-1] for t in by_position)
+    square = output.shape[1:-1] == output.shape[2:]  # then the same shapes would fit with the classes first
     by_layer = moves if channels else last in LINEAR and not moves
-    by_marks = marks_fit and not channels and (explicit or not square)
-    if not by_layer and not by_marks:
+    by_shapes = shapes_fit and not channels and (explicit or not square)
+    if not by_layer and not by_shapes:
         raise ValueError(
             f"The logits have the shape {tuple(output.shape)}, and the classes must come last. If they come before the "
             f"positions, pass forward=lambda model, x: model(x).movedim(1, -1). If they are last already: {SAY_WHICH}"
@@ -124,10 +131,7 @@ def check_other_fields(classifier: Classifier, fields: dict[Any, Tensor], attend
     for key, t in fields.items():
         if "len" in str(key) and t.ndim == 1 and not labelled and "attention_mask" not in fields:
             raise ValueError(f"The field {key!r} may say where the padding starts. {SAY_WHICH}")
-        if key in known or t.shape not in (
-            attended.shape,
-            (len(attended), 1, *attended.shape[1:]),
-        ):
+        if key in known or t.shape not in (attended.shape, attended[:, None].shape):
             continue
         if key in ("position_ids", "seq_idx"):
             steps = t.reshape(attended.shape).diff()

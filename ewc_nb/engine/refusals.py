@@ -7,10 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ewc_nb.engine.calling import LABEL_KEYS, arguments_of, check_spare
 from ewc_nb.engine.classifier import Classifier, ForwardWatcher
 from ewc_nb.engine.graphs import LINEAR, kind, last_steps, leaves, nodes_of
 from ewc_nb.engine.inputs import Chunk, Fields, Inputs, tensors_in
+from ewc_nb.engine.matching import LABEL_KEYS, arguments_of, check_spare, matched_to
+from ewc_nb.engine.positions import check_class_axis
 
 
 def tried_on(classifier: Classifier, chunk: Chunk) -> Classifier:
@@ -37,6 +38,8 @@ def tried_on(classifier: Classifier, chunk: Chunk) -> Classifier:
     if any(kind(node) == "CheckpointFunction" for node in nodes_of(output)):
         raise ValueError("Re-entrant checkpointing hides its parameters' gradients. Pass use_reentrant=False to it.")
     check_logits(output)
+    if output.ndim > 2:
+        check_class_axis(classifier, chunk, output)
     hidden = any(isinstance(module, torch.jit.ScriptModule) for module in classifier.model.modules())
     tried = replace(classifier, shape=output.shape[1:], autocasts=watcher.autocasts, selects=watcher.selects or hidden)
     if output.ndim > 2 and isinstance(y, Tensor) and classifier.forward is None:
@@ -72,7 +75,7 @@ def check_labels_unused(classifier: Classifier, x: Inputs, y: Tensor, output: Te
     for key in set(LABEL_KEYS).intersection(names).difference(given if is_mapping else ()):
         differs = False
         with suppress(Exception):  # with labels it may return only its loss, or want them in another form
-            other = classifier.output(Fields(dict, given | {key: classes}))
+            other = classifier.output(matched_to(classifier.model, given | {key: classes}))
             differs = other.ndim == output.ndim and not torch.allclose(other, output, rtol=0.01, atol=1e-4)
         if differs:
             raise ValueError(

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ewc_nb.core.modes import hold_in_eval_mode
-from ewc_nb.engine.isolation import derive_seed, generator_for, seeded
+from ewc_nb.core.seeds import derive_seed, generator_for
+from ewc_nb.engine.isolation import seeded
 from ewc_nb.experiments.data import CLASSES
 from ewc_nb.experiments.experiment import Experiment
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ewc_nb.core.seeds import derive_seed, generator_for
-from ewc_nb.core.tasks import Examples, Inputs, Pair, Task
-from ewc_nb.engine.calling import logits_of
+from ewc_nb.core.tasks import Examples, Pair, Task
+from ewc_nb.engine.batches import as_chunk
 from ewc_nb.engine.classifier import check_classes
-from ewc_nb.engine.inputs import map_tensors, tensors_in
+from ewc_nb.engine.inputs import as_given, map_tensors, tensors_in
 from ewc_nb.engine.isolation import seeded
+from ewc_nb.engine.matching import logits_of, stacked
 from ewc_nb.engine.rounding import all_finite
 from ewc_nb.experiments.hashing import Walk
 
@@ -100,31 +101,23 @@ def split_tasks(data: Data, seed: int) -> list[Task]:
     return [held_out(task, data.hold_out, seed) for task in tasks] if data.hold_out else tasks
 
 
-def as_tensor(values: Any) -> Tensor:
-    return torch.as_tensor(values.to_numpy() if hasattr(values, "iloc") else values).detach().cpu()
-
-
-def as_inputs(x: Any) -> Inputs:
-    return {name: as_tensor(values) for name, values in x.items()} if isinstance(x, Mapping) else as_tensor(x)
-
-
 def checked_pair(pair: Any, classes: list[int], what: str) -> Pair:
-    """A user's training or test set as tensors on the CPU, or a ValueError that says what is wrong."""
+    """A user's training or test set, read as `fisher_diagonal` reads a batch. Training needs tensors throughout."""
+    form = f"its {what} set must be a pair (x, y) of tensors or arrays, where x may be a dict of them"
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise ValueError(f"{form}, but it is a {type(pair).__name__}.")
     try:
-        if not isinstance(pair, list | tuple):
-            raise TypeError(f"it is a {type(pair).__name__}")
-        inputs, labels = pair
-        x = as_inputs(inputs)
-        y = as_tensor(labels)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(
-            f"its {what} set must be a pair (x, y) of tensors or arrays, where x may be a dict of them: {error}."
-        ) from None
-    if y.ndim != 1 or not len(y) or {t.shape[:1] for t in tensors_in(x)} != {y.shape}:
-        raise ValueError(
-            f"its {what} set needs one or more examples, each with one class number, "
-            f"but x has the shape {map_tensors(lambda t: list(t.shape), x)} and y {list(y.shape)}."
-        )
+        chunk = as_chunk(pair[0], pair[1], dtype=None, columns=set())
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{form}. {error}") from None
+    x = as_given(chunk.x)
+    x = {name: stacked(field) for name, field in x.items()} if isinstance(x, Mapping) else stacked(x)
+    x, y = map_tensors(lambda t: t.detach().cpu(), (x, chunk.y))
+    if not isinstance(y, Tensor) or y.ndim != 1 or not len(y):
+        raise ValueError(f"its {what} set needs one or more examples, each with one class number.")
+    for name, field in x.items() if isinstance(x, dict) else [("x", x)]:
+        if not isinstance(field, Tensor) or field.shape[:1] != y.shape:
+            raise ValueError(f"{form}, but {name} is not numbers of one shape for each example.")
     if not all(map(all_finite, tensors_in(x))):
         raise ValueError(f"its {what} inputs hold NaN or infinity.")
     strays = sorted(set(y.unique().tolist()) - set(classes))

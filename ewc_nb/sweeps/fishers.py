@@ -13,15 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ewc_nb.core.loaders import loader_of
+from ewc_nb.core.seeds import generator_for
 from ewc_nb.core.tasks import Inputs, Task, class_positions
-from ewc_nb.engine.calling import logits_of
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.diagonal import estimate, fisher_diagonal
 from ewc_nb.engine.directions import rescaled
 from ewc_nb.engine.estimators import Estimator, EstimatorLike, Exact, Fisher, PerExample
 from ewc_nb.engine.examples import draw_order
 from ewc_nb.engine.fast.self_test import rules_throughout
-from ewc_nb.engine.isolation import evaluating, full_precision, generator_for, seeded
+from ewc_nb.engine.isolation import evaluating, full_precision, seeded
+from ewc_nb.engine.matching import logits_of
 from ewc_nb.experiments.experiment import UNIFORM, ControlFisher
 from ewc_nb.experiments.models import SmallCNN
 from ewc_nb.sweeps.stack import (

@@ -10,7 +10,8 @@ from typing import Any
 
 import joblib
 
-from ewc_nb.engine.isolation import derive_seed, seeded
+from ewc_nb.core.seeds import derive_seed
+from ewc_nb.engine.isolation import seeded
 from ewc_nb.experiments.experiment import TrainingLoop
 from ewc_nb.experiments.tasks import MAX_TASKS
 from ewc_nb.results.schema import Row, count_tasks

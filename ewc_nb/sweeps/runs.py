@@ -15,13 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from ewc_nb.core.modes import train_mode
+from ewc_nb.core.seeds import derive_seed, generator_for
 from ewc_nb.core.tasks import Task, as_scored, rows_of
 from ewc_nb.core.training import accuracy, batches, task_by_task
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.diagonal import fisher_diagonal
 from ewc_nb.engine.estimators import EstimatorLike, Fisher, name_of
 from ewc_nb.engine.inputs import map_tensors
-from ewc_nb.engine.isolation import derive_seed, evaluating, generator_for, seeded
+from ewc_nb.engine.isolation import evaluating, seeded
+from ewc_nb.engine.matching import matched_to
 from ewc_nb.engine.penalty.ewc import EWC
 from ewc_nb.experiments.devices import describe_device
 from ewc_nb.experiments.experiment import ControlFisher, Experiment
@@ -234,7 +236,7 @@ def check_tasks(experiment: Experiment, data: Data, seeds: Iterable[int]) -> Non
                 batches(task, replace(experiment, steps=1), seed)
                 with seeded(0), evaluating(model), torch.enable_grad():
                     for x, _ in (task.data.train, task.data.test):
-                        Classifier(model, task.classes).logits(rows_of(x, slice(2)))
+                        Classifier(model, task.classes).logits(matched_to(model, rows_of(x, slice(2))))
             except (TypeError, ValueError, RuntimeError, IndexError, FloatingPointError) as error:
                 raise ValueError(f"Task {number} of seed {seed} cannot be trained: {error}") from error
 

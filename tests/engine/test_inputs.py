@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, StackDataset, Subset, 
 
 from ewc_nb import Batched, Empirical, Exact, Sample, convert_lambda, fisher_diagonal
 from ewc_nb.core import loops
+from ewc_nb.core.seeds import generator_for
 from ewc_nb.engine.classifier import Classifier
-from ewc_nb.engine.isolation import generator_for
 from helpers import Net, assert_same, small_problem
 from recipes import like
 

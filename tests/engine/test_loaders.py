@@ -16,10 +16,11 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, Weighte
 
 from ewc_nb import Batched, Empirical, Exact, Sample, Signs, fisher_diagonal
 from ewc_nb.core import loops
-from ewc_nb.engine import diagonal, examples
+from ewc_nb.core.seeds import generator_for
+from ewc_nb.engine import diagonal, drawing, examples
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.directions import draw_signs
-from ewc_nb.engine.isolation import generator_for, seeded
+from ewc_nb.engine.isolation import seeded
 from helpers import Net, assert_same, randomized, small_problem
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -287,7 +288,7 @@ def test_batches_of_different_lengths_stay_apart():
 
 def test_a_loader_that_is_too_large_to_shuffle_is_refused(monkeypatch):
     model, x, y = small_problem()
-    monkeypatch.setattr(examples, "MOST_BYTES_HELD", 500)
+    monkeypatch.setattr(drawing, "MOST_BYTES_HELD", 500)
     with pytest.raises(ValueError, match=r"shuffle=True, or Batched\(4, shuffle=False\)"):
         fisher_diagonal(model, DataLoader(TensorDataset(x, y), 4), Batched(4))
     fisher_diagonal(model, DataLoader(TensorDataset(x, y), 4, shuffle=True), Batched(4))

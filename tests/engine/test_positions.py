@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 
 from ewc_nb import EWC, Signs, fisher_diagonal
 from ewc_nb.core import loops
+from ewc_nb.core.seeds import generator_for
 from ewc_nb.engine.directions import draw_signs
-from ewc_nb.engine.isolation import generator_for
 from helpers import Net, assert_same, randomized
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -10,9 +10,9 @@ from torch import nn
 
 from ewc_nb import EWC, Batched, Exact, Signs, audit, fisher_diagonal
 from ewc_nb.core import loops
+from ewc_nb.core.seeds import generator_for
 from ewc_nb.engine import diagonal, estimators
 from ewc_nb.engine.directions import draw_signs
-from ewc_nb.engine.isolation import generator_for
 from helpers import Net, assert_same, randomized, small_problem, zero_model
 
 

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils import _pytree as pytree
 
 from ewc_nb.core import loops
 from ewc_nb.engine.classifier import Classifier
 from ewc_nb.engine.directions import Direction, rescaled
 from ewc_nb.engine.estimators import Fisher
 from ewc_nb.engine.fast.tracing import Call, RecordedPass
-from ewc_nb.engine.inputs import has_columns, map_tensors, tensors_in
+from ewc_nb.engine.inputs import Column, map_tensors, tensors_in
 from ewc_nb.engine.rounding import at_least_float32, tolerance
 
 # The directions of some rows of a chunk, made when needed: 1,000 classes have too many to keep.
@@ -156,7 +157,7 @@ def by_func(
     classifier: Classifier, names: Sequence[str], x: Any, directions: Directions, directions_at_once: int
 ) -> Fisher:
     """Per-example gradients by vmap. It returns its sums, since torch.func may refuse the model half-way."""
-    if has_columns(x):
+    if any(isinstance(field, Column) for field in pytree.tree_leaves(x)):
         raise RuntimeError("vmap cannot give each example its own entry of a Python list.")
     theta = {name: classifier.parameters[name].detach() for name in names}
 

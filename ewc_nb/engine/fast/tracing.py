@@ -163,12 +163,11 @@ def record(classifier: Classifier, x: Any, allowed: Collection[str], channels_la
     parameters = classifier.parameters
     try:
         with Recorder({name: parameters[name] for name in allowed}, len(x), channels_last) as recorder:
-            output = classifier.output(x)
+            output, logits = classifier.output_and_logits(x)
     except RuntimeError:
         if not recorder.converted:
             raise
         return record(classifier, x, allowed)  # the model needs the usual format, as x.view(len(x), -1) does
-    logits = classifier.checked(output, x)
     nodes = nodes_of(output)
     uses = Counter(name for call in recorder.calls for name in call.names.values())
     in_graph = leaves(nodes)

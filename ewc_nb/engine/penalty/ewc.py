@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from ewc_nb.core import penalty as core
 from ewc_nb.core.penalty import Anchor
-from ewc_nb.engine.classifier import Forward
+from ewc_nb.core.seeds import derive_seed
+from ewc_nb.engine.calling import Forward
 from ewc_nb.engine.diagonal import fisher_and_count
 from ewc_nb.engine.estimators import EstimatorLike, Exact, check_count, check_estimator, normalized, trace
 from ewc_nb.engine.inputs import Unpack
-from ewc_nb.engine.isolation import derive_seed
 from ewc_nb.engine.penalty.guard import Guard
 from ewc_nb.engine.penalty.optimizers import before_each_step, parameters_in, with_hooks
 from ewc_nb.engine.penalty.parameters import (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ewc_nb.engine.isolation import generator_for
+from ewc_nb.core.seeds import generator_for
 from ewc_nb.experiments.data import Split
 from ewc_nb.experiments.devices import get_device
 
