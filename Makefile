@@ -15,6 +15,7 @@ data: .venv/.lab
 test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 	$(PYTEST) -m "not slow"
 
