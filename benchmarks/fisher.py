@@ -42,18 +42,18 @@ class Case:
 CASES = {
     "mlp-2": Case("MLP", 2, 12_000, (250, 1000, 4000, 12_000), 12_000, repeats=5, most_passes=1.1),
     "mlp-10": Case("MLP", 10, 12_000, (250, 1000, 4000), 4000, repeats=2, most_passes=3.5),
-    "mlp-100": Case("MLP", 100, 2000, (50, 250, 1000), 1000),
+    "mlp-100": Case("MLP", 100, 2000, (50, 250, 500), 500),
     "resnet-2": Case("ResNet", 2, 256, (16, 32, 64), 128, most_passes=1.1),
     "resnet-10": Case("ResNet", 10, 48, (8, 16), 16),
     "resnet-100": Case("ResNet", 100, 8, (8,), 8),
     "linear-10-few": Case("Linear", 10, 2000, (250, 1000), 2000, repeats=5),
     "linear-10": Case("Linear", 10, 50_000, (250, 1000, 4000), 12_000, repeats=5, most_passes=1.5),
-    "linear-100": Case("Linear", 100, 50_000, (50, 250, 1000), 1000, repeats=3, most_passes=1.5),
-    "linear-1000": Case("Linear", 1000, 20_000, (8, 32), 32, repeats=2, most_passes=1.5),
+    "linear-100": Case("Linear", 100, 50_000, (50, 250, 500), 500, repeats=3, most_passes=1.5),
+    "linear-1000": Case("Linear", 1000, 20_000, (8, 32), 8, repeats=2, most_passes=1.5),
     "hidden-10": Case("One hidden layer", 10, 50_000, (250, 1000, 4000), 4000, repeats=2, most_passes=1.5),
-    "hidden-100": Case("One hidden layer", 100, 50_000, (50, 250, 1000), 1000, repeats=2, most_passes=1.5),
-    "hidden-1000": Case("One hidden layer", 1000, 20_000, (8, 32), 32, repeats=2, most_passes=1.5),
-    "frozen-1000": Case("Linear, on a frozen ResNet", 1000, 256, (8, 32), 32, most_passes=1.5),
+    "hidden-100": Case("One hidden layer", 100, 50_000, (50, 250, 500), 500, repeats=2, most_passes=1.5),
+    "hidden-1000": Case("One hidden layer", 1000, 20_000, (8, 32), 8, repeats=2, most_passes=1.5),
+    "frozen-1000": Case("Linear, on a frozen ResNet", 1000, 256, (8, 32), 8, most_passes=1.5),
 }
 HEADINGS = (
     "| Network | Classes | Examples | Our time | In passes "
@@ -61,6 +61,7 @@ HEADINGS = (
 )
 AGAINST_PEERS = 1.3  # the target
 PASS_SIZES = {2: (250, 1000, 4000), 4: (8, 16, 32, 64)}  # the gradient pass's batch sizes, by the axes of x
+SIGNS_EXAMPLES = 4000  # its time too is multiplied up
 FEATURES, HIDDEN = 512, 256
 
 
@@ -146,29 +147,32 @@ def compare(name, runs):
         "NNGeometry": partial(by_nngeometry, backbone, copy.deepcopy(trained)),
     }
     few = x[: max(1, min(len(x) // 16, 400) // case.classes)]
-    expected = flat(loops.exact(model, few))
+    looped = {}
+    loop = len(x) / len(few) * seconds(lambda: looped.update(loops.exact(model, few)))
+    expected = flat(looped)
     for found in (flat(fisher_diagonal(model, few)), *(peer(few, len(few)) for peer in peers.values())):
         torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-4 * float(expected.mean()))
-    loop = len(x) / len(few) * seconds(partial(loops.exact, model, few))
-    signs = seconds(partial(fisher_diagonal, model, x, Signs()))
+    some = x[:SIGNS_EXAMPLES]
+    signs = len(x) / len(some) * seconds(partial(fisher_diagonal, model, some, Signs()))
 
-    tries = 2 if case.repeats > 2 else 1
+    tries = 2 if case.repeats > 3 else 1
     plain = partial(gradient_pass, copy.deepcopy(model))
     pass_size, _ = best_size(plain, x, PASS_SIZES[x.ndim], 2)
     best = {peer: best_size(function, x, case.peer_sizes, tries) for peer, function in peers.items()}
     peer = min(best, key=lambda peer: best[peer][1])
     print(f"{name}, {len(x):,} examples. All agree. On {max(case.peer_sizes):,} of them:")
     print("  " + ", ".join(f"{other} {time:.2f} s in batches of {size}" for other, (size, time) in best.items()))
+    peer_examples = max(case.peer_examples, best[peer][0])
     functions = {
         "ours": partial(fisher_diagonal, model, x),
         "gradient pass": partial(plain, x, pass_size),
-        peer: partial(peers[peer], x[: case.peer_examples], best[peer][0]),
+        peer: partial(peers[peer], x[:peer_examples], best[peer][0]),
     }
 
     results = []
     for run in range(runs):
         times = fastest(functions, case.repeats)
-        times[peer] *= len(x) / case.peer_examples
+        times[peer] *= len(x) / peer_examples
         print(f"  run {run + 1}: " + ", ".join(f"{other} {time:.3f} s" for other, time in times.items()), flush=True)
         results.append(times)
     passes = [times["ours"] / times["gradient pass"] for times in results]

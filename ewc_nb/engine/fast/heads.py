@@ -117,7 +117,7 @@ def routes_from(head: Head, forward: RecordedPass, p: Tensor, directions_at_once
     p_top, top = p.max(1, keepdim=True)
     others = p.scatter(1, top, 0)
     rest = others.sum(1, keepdim=True)
-    scale = others.max().clamp(min=torch.finfo(p.dtype).tiny).sqrt()  # without it, half precision would underflow
+    scale = rest.max().clamp(min=torch.finfo(p.dtype).tiny).sqrt()  # without it, half precision would underflow
 
     if head.at_output:
         root = others.addcmul(others, others, value=-1).scatter_(1, top, p_top * rest).sqrt_().div_(scale)
@@ -137,8 +137,10 @@ def routes_from(head: Head, forward: RecordedPass, p: Tensor, directions_at_once
         # Around this centre, the other classes' rows alone have the whole covariance (a Householder reflection).
         centre = top_row.addcdiv(shift, 1 + p_top.sqrt())
         vectors = covariance_factor(weight, centre, offset.clamp(min=0).sqrt_().div_(scale), top)
-        groups = ((group, scale) for group in in_groups(vectors, directions_at_once))
-        yield Route(replace(forward, calls=head.deeper), head.input, groups)
+        # Where an example has one vector of δ, only the sum of its squares is kept, so all directions fit at once.
+        only_vectors = all(call.output_shape[:-1] == (len(p),) for call in head.deeper)
+        groups = [vectors] if only_vectors else in_groups(vectors, directions_at_once)
+        yield Route(replace(forward, calls=head.deeper), head.input, ((group, scale) for group in groups))
     if head.at_input:
         # pW² − (pW)² = offset · W² − shift · (2 top_row + shift), whose terms are all as small as 1 − p.
         variance = (offset @ weight.square()).addcmul_(shift, top_row.mul_(2).add_(shift), value=-1)

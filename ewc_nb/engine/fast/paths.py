@@ -31,7 +31,7 @@ class Route:
 
     forward: RecordedPass
     start: GradientEdge
-    groups: Iterable[tuple[list[Tensor], Tensor]]  # the vectors that go at once, and what they were divided by
+    groups: Iterable[tuple[Iterable[Tensor], Tensor]]  # the vectors that go at once, and what they were divided by
 
 
 def budget(device: torch.device) -> int:
@@ -53,7 +53,7 @@ def gradients(output: Any, inputs: Sequence[Any], u: Tensor) -> Sequence[Tensor 
     return torch.autograd.grad([output], inputs, [u], retain_graph=True, allow_unused=True)
 
 
-def send_back(route: Route, vectors: Sequence[Tensor]) -> list[Any]:
+def send_back(route: Route, vectors: Iterable[Tensor], tick: Callable[[], object]) -> list[Any]:
     """For each call, δ at its output as a list over the directions.
 
     Where an example has one vector of δ, a rule sees only Σ δ², and the root of that stands for all the directions.
@@ -63,14 +63,16 @@ def send_back(route: Route, vectors: Sequence[Tensor]) -> list[Any]:
     deltas: list[Any] = [[] for _ in outputs]
     squares: dict[int, Tensor] = {}
     for vector in vectors:
+        tick()
         for i, delta in enumerate(gradients(route.start, outputs, vector)):
             if delta is None:
                 continue
             delta = delta.to(at_least_float32(delta.dtype))
-            if len(vectors) > 1 and delta.shape[:-1] == (examples,):
-                squares[i] = squares[i].addcmul_(delta, delta) if i in squares else delta.square()
-            else:
+            if not deltas[i] or delta.shape[:-1] != (examples,):
                 deltas[i].append(delta)
+            else:
+                so_far = squares[i] if i in squares else deltas[i][0].square()
+                squares[i] = so_far.addcmul_(delta, delta)
     return [[squares[i].sqrt_()] if i in squares else found for i, found in enumerate(deltas)]
 
 
@@ -109,10 +111,10 @@ def by_rules(total: Fisher, route: Route, tick: Callable[[], object] = lambda: N
     for vectors, largest in route.groups:
         if not any(layouts):
             break
-        tick()
-        deltas = send_back(route, vectors)
+        deltas = send_back(route, vectors, tick)
         if not sure:  # two classes have one direction, which serves for the trial too
-            layouts = confirmed_layouts(forward, layouts, vectors[0], [found[0] if found else None for found in deltas])
+            vector = next(iter(vectors))
+            layouts = confirmed_layouts(forward, layouts, vector, [found[0] if found else None for found in deltas])
         with torch.no_grad():
             for call, options, found in zip(forward.calls, layouts, deltas, strict=True):
                 if options and found:

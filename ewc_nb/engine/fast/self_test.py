@@ -59,7 +59,7 @@ class LargestFrozen(TorchFunctionMode):
 
 
 def measure(classifier: Classifier, x: Any) -> tuple[Tensor, int]:
-    """The logits of x, and the bytes that one example needs: what autograd keeps, and a frozen layer's two ends."""
+    """The logits of x, and the bytes that one example needs: what autograd keeps, or a frozen layer's two ends."""
     weights = {p.untyped_storage().data_ptr() for p in classifier.model.parameters()}
     kept: dict[int, int] = {}
 
@@ -71,19 +71,20 @@ def measure(classifier: Classifier, x: Any) -> tuple[Tensor, int]:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), LargestFrozen(count_rows(x)) as frozen:
         logits = classifier.logits(x)
     logits = logits.detach()
-    total = sum(kept.values()) + 2 * frozen.bytes + LOGIT_COPIES * logits.nbytes
+    total = max(sum(kept.values()), 2 * frozen.bytes) + LOGIT_COPIES * logits.nbytes
     return logits, max(1, total // len(logits))
 
 
 def agreeing(fast: Fisher, loop: Fisher, dtype: torch.dtype) -> frozenset[str]:
     """The parameters for which a fast path's result equals the loop's, but for rounding."""
+    largest = {name: float(f.max()) if f.numel() else 0.0 for name, f in loop.items()}
     # A gradient that is zero in theory, such as that of attention's key bias, is rounding noise on every path.
-    noise = torch.finfo(dtype).eps ** 1.5 * max(float(f.max()) for f in loop.values() if f.numel())
+    noise = torch.finfo(dtype).eps ** 1.5 * max(largest.values())
     return frozenset(
         name
         for name, f in fast.items()
-        if loop[name].any()  # to agree on zeros shows nothing
-        and (f - loop[name]).abs().max() <= tolerance(dtype) * loop[name].max() + noise
+        if largest[name] > 0  # to agree on zeros shows nothing
+        and (f - loop[name]).abs_().max() <= tolerance(dtype) * largest[name] + noise
     )
 
 

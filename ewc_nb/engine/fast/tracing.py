@@ -111,7 +111,8 @@ class Recorder(TorchFunctionMode):
 
     def gains_from_channels_last(self, input: Any = None, weight: Any = None, *options: Any) -> bool:
         """Whether a convolution with these positional arguments is faster with the channels last."""
-        return id(weight) in self.names and input.ndim == 4 and len(weight) > FEW_CHANNELS
+        frozen = isinstance(weight, Tensor) and not weight.requires_grad
+        return (frozen or id(weight) in self.names) and input.ndim == 4 and len(weight) > FEW_CHANNELS
 
     def product(self, func: Any, args: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """input @ W.t() is a linear layer, and so is input @ W."""

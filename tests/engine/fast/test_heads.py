@@ -150,6 +150,19 @@ def test_a_language_model_whose_head_is_its_embedding():
     assert_same(fisher_diagonal(model, x), loops.exact(model, x))
 
 
+@pytest.mark.parametrize("classes", [None, [7, 2, 5], [7, 5]])
+@pytest.mark.parametrize("flatten", [nn.Flatten(), Net(lambda m, h: h.view(len(h), -1))], ids=["flatten", "view"])
+def test_a_confident_float32_head_on_a_frozen_backbone(flatten, classes):
+    backbone = nn.Sequential(nn.Conv2d(3, 20, 2), nn.ReLU(), flatten).requires_grad_(False)
+    model = nn.Sequential(backbone, nn.Linear(80, 6), nn.Tanh(), nn.Linear(6, 12))
+    with torch.no_grad():
+        model[3].bias[5] += 25
+    x = torch.randn(7, 3, 3, 3)
+    expected = loops.exact(copy.deepcopy(model).double(), x.double(), classes)
+    found = fisher_diagonal(model, x, classes=classes)
+    assert_same({name: f.double() for name, f in found.items()}, expected, 1e-4)
+
+
 def test_a_frozen_backbone_gets_no_more_examples_at_once_than_its_activations_allow():
     sizes = []
     backbone = nn.Sequential(nn.Upsample(size=2**20), nn.AdaptiveAvgPool1d(4), nn.Flatten())
