@@ -1,12 +1,13 @@
 """EXACT against a plain gradient pass, the loop, BackPACK, NNGeometry and SIGNS.
 
-    python benchmarks/fisher.py [CASE ...] [--runs 3]
+    OMP_NUM_THREADS=1 python benchmarks/fisher.py [CASE ...] [--runs 3]
 
 It ends with the table of docs/results.md. Inputs and weights are random, since the time does not depend on them.
 """
 
 import argparse
 import copy
+import time
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -40,7 +41,7 @@ class Case:
 
 
 CASES = {
-    "mlp-2": Case("MLP", 2, 12_000, (250, 1000, 4000, 12_000), 12_000, repeats=5, most_passes=1.1),
+    "mlp-2": Case("MLP", 2, 12_000, (250, 1000, 4000, 12_000), 12_000, repeats=3, most_passes=1.1),
     "mlp-10": Case("MLP", 10, 12_000, (250, 1000, 4000), 4000, repeats=2, most_passes=3.5),
     "mlp-100": Case("MLP", 100, 2000, (50, 250, 500), 500),
     "resnet-2": Case("ResNet", 2, 256, (16, 32, 64), 128, most_passes=1.1),
@@ -63,6 +64,8 @@ AGAINST_PEERS = 1.3  # the target
 PASS_SIZES = {2: (250, 1000, 4000), 4: (8, 16, 32, 64)}  # the gradient pass's batch sizes, by the axes of x
 SIGNS_EXAMPLES = 4000  # its time too is multiplied up
 FEATURES, HIDDEN = 512, 256
+# One thread's CPU time is less disturbed by other programs. Several threads' times would add up.
+CLOCK = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
 
 def network(case):
@@ -125,7 +128,7 @@ def flat(fisher):
 
 def best_size(function, x, sizes, repeats):
     """The batch size at which the function is fastest, and its time there."""
-    times = fastest({size: partial(function, x[: max(sizes)], size) for size in sizes}, repeats)
+    times = fastest({size: partial(function, x[: max(sizes)], size) for size in sizes}, repeats, CLOCK)
     size = min(times, key=times.get)
     return size, times[size]
 
@@ -148,12 +151,12 @@ def compare(name, runs):
     }
     few = x[: max(1, min(len(x) // 16, 400) // case.classes)]
     looped = {}
-    loop = len(x) / len(few) * seconds(lambda: looped.update(loops.exact(model, few)))
+    loop = len(x) / len(few) * seconds(lambda: looped.update(loops.exact(model, few)), CLOCK)
     expected = flat(looped)
     for found in (flat(fisher_diagonal(model, few)), *(peer(few, len(few)) for peer in peers.values())):
         torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-4 * float(expected.mean()))
     some = x[:SIGNS_EXAMPLES]
-    signs = len(x) / len(some) * seconds(partial(fisher_diagonal, model, some, Signs()))
+    signs = len(x) / len(some) * seconds(partial(fisher_diagonal, model, some, Signs()), CLOCK)
 
     tries = 2 if case.repeats > 3 else 1
     plain = partial(gradient_pass, copy.deepcopy(model))
@@ -161,7 +164,7 @@ def compare(name, runs):
     best = {peer: best_size(function, x, case.peer_sizes, tries) for peer, function in peers.items()}
     peer = min(best, key=lambda peer: best[peer][1])
     print(f"{name}, {len(x):,} examples. All agree. On {max(case.peer_sizes):,} of them:")
-    print("  " + ", ".join(f"{other} {time:.2f} s in batches of {size}" for other, (size, time) in best.items()))
+    print("  " + ", ".join(f"{other} {took:.2f} s in batches of {size}" for other, (size, took) in best.items()))
     peer_examples = max(case.peer_examples, best[peer][0])
     functions = {
         "ours": partial(fisher_diagonal, model, x),
@@ -171,9 +174,9 @@ def compare(name, runs):
 
     results = []
     for run in range(runs):
-        times = fastest(functions, case.repeats)
+        times = fastest(functions, case.repeats, CLOCK)
         times[peer] *= len(x) / peer_examples
-        print(f"  run {run + 1}: " + ", ".join(f"{other} {time:.3f} s" for other, time in times.items()), flush=True)
+        print(f"  run {run + 1}: " + ", ".join(f"{other} {took:.3f} s" for other, took in times.items()), flush=True)
         results.append(times)
     passes = [times["ours"] / times["gradient pass"] for times in results]
     against_loop = [loop / times["ours"] for times in results]
@@ -182,7 +185,7 @@ def compare(name, runs):
     report(f"against {peer}, in the worst run", min(against_peer), at_least=AGAINST_PEERS)
     cells = [
         case.network,
-        str(case.classes),
+        f"{case.classes:,}",
         f"{case.examples:,}",
         spread([times["ours"] for times in results], ".2g") + " s",
         spread(passes, ".2f"),
@@ -190,7 +193,9 @@ def compare(name, runs):
         spread(against_peer, ",.0f" if min(against_peer) > 10 else ".2f") + f"× ({peer})",
         f"{signs / min(times['gradient pass'] for times in results):.1f}",
     ]
-    return f"| {' | '.join(cells)} |"
+    row = f"| {' | '.join(cells)} |"
+    print(row, flush=True)
+    return row
 
 
 if __name__ == "__main__":

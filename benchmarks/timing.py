@@ -5,17 +5,17 @@ import time
 import torch
 
 
-def seconds(function):
-    start = time.perf_counter()
+def seconds(function, clock=time.perf_counter):
+    start = clock()
     function()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def fastest(functions, repeats=3):
+def fastest(functions, repeats=3, clock=time.perf_counter):
     """Each function's best time. They take turns, so that a slow spell of the machine hits all alike."""
-    rounds = [{name: seconds(function) for name, function in functions.items()} for _ in range(repeats)]
+    rounds = [{name: seconds(function, clock) for name, function in functions.items()} for _ in range(repeats)]
     return {name: min(times[name] for times in rounds) for name in functions}
 
 
