@@ -1,4 +1,4 @@
-"""`audit`: from what a function returned on the probes to what it computes."""
+"""`audit`: from what a function returned on made-up data to what it computes."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ewc_nb.auditing.probe import (
+from ewc_nb.auditing.readings import (
+    CLASSES,
     EXAMPLES,
     LADDER,
-    MARKS,
-    PROBE_CLASSES,
     SMALL,
+    STAND_INS,
     Reading,
     clear_before_each_backward,
     share_used,
@@ -27,7 +27,7 @@ from ewc_nb.engine.isolation import full_precision
 
 TOLERANCE = 2e-3
 SIGMAS = 4.5
-MOST_EXAMPLES = 10**6  # a probe of this size takes 1 GB
+MOST_EXAMPLES = 10**6  # a data set of this size takes 1 GB
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def used_examples(reading: Reading) -> Tensor:
 
 def label_weights(reading: Reading) -> Tensor:
     """Solve own[i] = Σ_y w[i, y] (onehot(y) − p[i])² for the weight that each label of each example got."""
-    squares = (torch.eye(PROBE_CLASSES) - reading.p[:, :, None]).square()
+    squares = (torch.eye(CLASSES) - reading.p[:, :, None]).square()
     return torch.linalg.solve(squares, reading.own)
 
 
@@ -86,9 +86,9 @@ def infer_labels(reading: Reading) -> str:
     w = label_weights(reading)[used]  # examples × classes
     p = reading.p[used]
     y = reading.y[used]
-    true = F.one_hot(y, PROBE_CLASSES).double()
+    true = F.one_hot(y, CLASSES).double()
     ranks = p.argsort(1, descending=True)
-    if not by_chance(true.gather(1, ranks[:, :1]), torch.full((len(y),), 1 / PROBE_CLASSES)):
+    if not by_chance(true.gather(1, ranks[:, :1]), torch.full((len(y),), 1 / CLASSES)):
         return UNKNOWN  # it picks its examples by whether the model gets them right
 
     def fits(expected: Tensor) -> bool:
@@ -100,13 +100,13 @@ def infer_labels(reading: Reading) -> str:
         none_is_smaller = relative.min() > 1 - 5 * TOLERANCE
         return bool(has_pattern.double().mean() > 0.85 and has_usual_scale.double().mean() > 0.6 and none_is_smaller)
 
-    argmax = F.one_hot(ranks[:, 0], PROBE_CLASSES).double()
+    argmax = F.one_hot(ranks[:, 0], CLASSES).double()
     for labels, expected in {"all": p, "true": true, "argmax": argmax, "true-weighted": true * p}.items():
         if fits(expected):
             return labels
     # Sampled labels are frequencies in some number of draws, and those follow p.
     shares = w / w.sum(1, keepdim=True)
-    events = [*ranks.T, y, *(torch.full_like(y, c) for c in range(PROBE_CLASSES))]
+    events = [*ranks.T, y, *(torch.full_like(y, c) for c in range(CLASSES))]
     follows_p = all(by_chance(shares.gather(1, e[:, None]), p.gather(1, e[:, None])) for e in events)
     drawn = any(fits((shares * draws).round() / draws) for draws in range(1, 101))
     return "sampled" if follows_p and drawn and shares.min() > -TOLERANCE else UNKNOWN
@@ -173,11 +173,11 @@ def infer_squares(large: Counts, small: Counts) -> dict[str, Any]:
 
 
 def infer_limit(counts: Counts, share: float, examples: int) -> int | None:
-    """How many examples it uses, if it leaves out more than a last batch. It used `share` of a probe of `examples`."""
+    """How many examples it uses, if it leaves out more than a last batch. It used `share` of `examples`."""
     last_batch = max(counts.b, counts.loader_b)
     if counts.n < counts.available - last_batch:
         return counts.n
-    if share < 1 - last_batch / examples - 1 / MARKS:
+    if share < 1 - last_batch / examples - 1 / STAND_INS:
         return max(EXAMPLES, int(float(f"{share * examples:.2g}")))
     return None
 
@@ -192,17 +192,17 @@ def infer_cap(reading: Reading) -> tuple[float | None, bool]:
 
 
 def audit(function: EstimatorLike, examples: int = EXAMPLES) -> Report:
-    """Work out which Fisher `function(model, loader)` computes, from its results on small probes alone.
+    """Work out which Fisher `function(model, loader)` computes, from its results on small made-up data sets.
 
     The function gets a classifier of three classes on flat inputs, on the CPU and in train mode, and returns
-    tensors by name or in parameter order. Returns a report: print it, or read its fields. What the probes cannot
+    tensors by name or in parameter order. Returns a report: print it, or read its fields. What those cannot
     settle is reported as "unknown" or None.
 
-    examples: the size of the largest probe. Pass that of your data set, to see whether the function uses all of it.
+    examples: the size of the largest of them. Pass that of your data set, to see whether the function uses all of it.
     """
     check_estimator(function)
     if check_count("examples", examples) > MOST_EXAMPLES:
-        raise ValueError(f"A probe can have at most {MOST_EXAMPLES:,} examples, not {examples:,}.")
+        raise ValueError(f"audit can try at most {MOST_EXAMPLES:,} examples, not {examples:,}.")
     with torch.device("cpu"), full_precision:  # whatever the caller has set
         report = infer(function, examples)
         if callable(function) and "leaves gradients in .grad" in report.changes and not recognised(report):
@@ -221,7 +221,7 @@ def recognised(report: Report) -> bool:
 
 
 def infer(estimator: EstimatorLike, examples: int) -> Report:
-    """Run the probes, and report what they show."""
+    """Take the readings, and report what they show."""
 
     def function(model: Any, loader: Any) -> Any:
         if isinstance(estimator, Estimator):

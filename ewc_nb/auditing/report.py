@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import dataclass
 from html import escape
 
-from ewc_nb.auditing.probe import EXAMPLES
+from ewc_nb.auditing.readings import EXAMPLES
 
 UNKNOWN = "unknown"
 PILE_UP = "Gradients pile up in .grad from one backward() to the next. Call model.zero_grad() before each."
@@ -47,7 +47,7 @@ class Report:
     cap: float | None = None
     eval_mode: bool | None = None
     examples: int | None = None  # where it uses only some
-    probed: int = EXAMPLES  # examples in the largest probe. A limit above that cannot show.
+    probed: int = EXAMPLES  # examples in the largest data set that was tried. A limit above that cannot show.
     batch_size: int | None = None  # where it has its own, and not the loader's
     changes: tuple[str, ...] = ()  # what it does to the model
     problem: str | None = None  # why it could not be audited
@@ -64,9 +64,9 @@ class Report:
 
     @property
     def count(self) -> str:
-        """How many examples it uses, in words. Only the smaller probes count them one by one."""
+        """How many examples it uses, in words. Only the smaller data sets count them one by one."""
         if self.examples is None:
-            return f"all {self.probed:,} of the probe. For a larger one, pass examples= to audit."
+            return f"all {self.probed:,} that were tried. For more, pass examples= to audit."
         return str(self.examples) if self.examples < EXAMPLES else f"about {self.examples:,}"
 
     def advice(self, labels: str = "all", squares: str = "example") -> list[str]:
@@ -116,7 +116,7 @@ class Report:
             ("Side effects", "; ".join(self.changes) or "none"),
             ("Nearest estimator", self.nearest or "none"),
         ]
-        advice = self.advice() or [f"Nothing: on probes of up to {self.probed:,} examples this is EXACT."]
+        advice = self.advice() or [f"Nothing: on data sets of up to {self.probed:,} examples this is EXACT."]
         if self.problem:
             return [("Result", "unknown"), ("Why", self.problem)]
         return found + [("" if i else "To get EXACT", line) for i, line in enumerate(advice)]

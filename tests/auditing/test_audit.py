@@ -61,13 +61,13 @@ def test_a_constant_factor_and_a_sum():
     assert "0.5 times" in repr(report)
 
 
-def test_it_claims_no_more_than_its_probe_shows():
+def test_it_claims_no_more_than_its_data_shows():
     def first_2000(model, loader):
         return fisher_diagonal(model, loader.dataset[:2000])
 
-    assert "on probes of up to 1,280 examples this is EXACT" in repr(audit(first_2000))
+    assert "on data sets of up to 1,280 examples this is EXACT" in repr(audit(first_2000))
     assert audit(first_2000, examples=5000).advice() == ["It uses only about 2,000 examples: use all, or say how many."]
-    assert "all 5,000 of the probe" in repr(audit(Exact(), examples=5000))
+    assert "all 5,000 that were tried" in repr(audit(Exact(), examples=5000))
 
 
 def ones(model, loader):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ewc_nb.auditing.inference import audit
-from ewc_nb.auditing.probe import clear_before_each_backward
+from ewc_nb.auditing.readings import clear_before_each_backward
 from ewc_nb.auditing.report import PILE_UP
 from ewc_nb.core import loops
 from ewc_nb.engine.diagonal import fisher_diagonal

@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from ewc_nb.engine.functions import by_name
 from ewc_nb.engine.isolation import differentiable, seeded
 
-PROBE_CLASSES = 3  # with two, the squares of every label have the same pattern
+CLASSES = 3  # with two, the squares of every label have the same pattern
 EXAMPLES = 1280  # in the largest reading
-MARKS = 256  # examples that stand for a larger data set
+STAND_INS = 256  # examples that stand for a larger data set
 SMALL = 2.0**-14  # inputs so small that no sensible cap touches their squares
 PARTNERS = 3  # examples that share a feature with each of the others
 LADDER = 4.0 ** torch.arange(-7, 15, device="cpu")  # inputs of growing size, which run into any cap
@@ -36,7 +36,7 @@ class ModeGate(nn.Dropout):
 
 @dataclass(frozen=True)
 class Reading:
-    """What a function returned for one probe. Tables have a row for each example and a column for each class."""
+    """What a function returned for one data set. Tables have a row for each example and a column for each class."""
 
     p: Tensor
     y: Tensor
@@ -56,7 +56,7 @@ def clear_before_each_backward(model: nn.Module) -> None:
 
 
 def run_on(function: Callable[..., Any], model: nn.Module, loader: DataLoader[Any]) -> Tensor:
-    """What the function returns for a probe's weights, with the shape (features, classes)."""
+    """What the function returns for the linear layer's weights, with the shape (features, classes)."""
     before = copy.deepcopy(model)
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # its progress bars are not our news
         result = function(model, loader)
@@ -65,30 +65,30 @@ def run_on(function: Callable[..., Any], model: nn.Module, loader: DataLoader[An
 
 def share_used(function: Callable[..., Any], count: int) -> float:
     """About which share of a data set of this size it uses. Only some examples, evenly spread, have a feature."""
-    x = torch.zeros(count, MARKS + 2)
-    x[:, MARKS:] = SMALL  # so that no example's gradient is zero
-    x[((torch.arange(MARKS) + 0.5) * count / MARKS).long(), torch.arange(MARKS)] = SMALL
+    x = torch.zeros(count, STAND_INS + 2)
+    x[:, STAND_INS:] = SMALL  # so that no example's gradient is zero
+    x[((torch.arange(STAND_INS) + 0.5) * count / STAND_INS).long(), torch.arange(STAND_INS)] = SMALL
     with seeded(0), differentiable(torch.device("cpu")):
-        model = nn.Sequential(ModeGate(), nn.Linear(MARKS + 2, PROBE_CLASSES, bias=False))
-        fisher = run_on(function, model, DataLoader(TensorDataset(x, torch.arange(count) % PROBE_CLASSES), 32))
-    return float(fisher[:MARKS].any(1).double().mean())
+        model = nn.Sequential(ModeGate(), nn.Linear(STAND_INS + 2, CLASSES, bias=False))
+        fisher = run_on(function, model, DataLoader(TensorDataset(x, torch.arange(count) % CLASSES), 32))
+    return float(fisher[:STAND_INS].any(1).double().mean())
 
 
 def take_reading(function: Callable[..., Any], count: int, batch_size: int, ladder: bool = False) -> Reading:
-    """Call the function on a probe of `count` examples. With `ladder`, the shared inputs come in growing sizes."""
+    """Call the function on `count` made-up examples. With `ladder`, the shared inputs come in growing sizes."""
     generator = torch.Generator().manual_seed(count)
     # Each example gets three unequal probabilities, in a random order.
     top = 0.55 + 0.25 * torch.rand(count, 1, generator=generator)
     p = torch.cat([top, 0.65 * (1 - top), 0.35 * (1 - top)], 1)
-    p = p.gather(1, torch.rand(count, PROBE_CLASSES, generator=generator).argsort(1))
-    y = torch.randint(PROBE_CLASSES, (count,), generator=generator)  # unrelated to p, so that the two can be told apart
+    p = p.gather(1, torch.rand(count, CLASSES, generator=generator).argsort(1))
+    y = torch.randint(CLASSES, (count,), generator=generator)  # unrelated to p, so that the two can be told apart
     own = torch.eye(count)
     pairs = [own.index_fill(0, torch.tensor([k]), 1.0) for k in range(PARTNERS)]
     sizes = LADDER if ladder else torch.tensor([SMALL])
     shared = sizes.expand(count, -1)
     blank_and_gated = torch.tensor([[0, SMALL]] * count)  # one is always zero, and ModeGate switches the other
     x = torch.cat([SMALL * torch.cat([own, *pairs], 1), shared, blank_and_gated], 1)
-    head = nn.Linear(x.shape[1], PROBE_CLASSES, bias=False)
+    head = nn.Linear(x.shape[1], CLASSES, bias=False)
     with torch.no_grad():
         head.weight.zero_()
         head.weight[:, :count] = p.log().T / SMALL  # so that the model predicts p
@@ -100,7 +100,7 @@ def take_reading(function: Callable[..., Any], count: int, batch_size: int, ladd
         "leaves gradients in .grad": head.weight.grad is not None and bool(head.weight.grad.any()),
         "leaves the model in eval mode": not all(module.training for module in model.modules()),
     }
-    tables = (fisher[: (1 + PARTNERS) * count] / SMALL**2).view(-1, count, PROBE_CLASSES)
+    tables = (fisher[: (1 + PARTNERS) * count] / SMALL**2).view(-1, count, CLASSES)
     return Reading(
         p.double(),
         y,
