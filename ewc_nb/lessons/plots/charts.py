@@ -19,6 +19,7 @@ from scipy import stats
 from torch import Tensor
 
 from ewc_nb.core.tasks import Task
+from ewc_nb.experiments.data import CIFAR_DEVIATIONS, CIFAR_MEANS
 from ewc_nb.lessons.plots.style import (
     DARK,
     GREY,
@@ -198,14 +199,23 @@ def plot_scales(values: Mapping[str, float], xlabel: str) -> Figure:
 # Rows of images, with the wrongly classified ones marked
 
 
+def without_standardising(x: Tensor) -> Tensor:
+    """The image's pixels from 0 to 1. If it was not standardised as CIFAR-10 is, it is stretched to that range."""
+    if len(x) == len(CIFAR_MEANS):
+        pixels = x * x.new_tensor(CIFAR_DEVIATIONS)[:, None, None] + x.new_tensor(CIFAR_MEANS)[:, None, None]
+        if torch.allclose(pixels, pixels.clamp(0, 1), atol=1e-5):
+            return pixels.clamp(0, 1)
+    return (x - x.min()) / (x.max() - x.min()).clamp(min=1e-12)
+
+
 def as_image(x: Tensor) -> Any:
     """One input as an array of height × width × RGB. A flat input becomes a square of ink on white."""
     x = x.detach().cpu().float()
     if x.ndim != 3:
         grey = (1 - x).view(math.isqrt(len(x)), -1)
         x = grey.expand(3, -1, -1)
-    elif x.min() < 0 or x.max() > 1:  # standardised
-        x = (x - x.min()) / (x.max() - x.min()).clamp(min=1e-12)
+    elif x.min() < 0 or x.max() > 1:
+        x = without_standardising(x)
     return x.permute(1, 2, 0).numpy()
 
 

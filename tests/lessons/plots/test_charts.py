@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ewc_nb.course import load_results, paper_curves, plot_sweeps
+from ewc_nb.experiments.data import CIFAR_DEVIATIONS, CIFAR_MEANS
 from ewc_nb.lessons.plots.charts import as_image, plot_grid, plot_intervals, plot_lines, plot_panels, plot_scales
 from ewc_nb.lessons.plots.fisher import plot_draws
 
@@ -75,3 +76,9 @@ def test_the_papers_curves_are_drawn_only_for_the_panels_estimators():
 def test_a_standardised_image_is_shown_as_it_was():
     image = torch.linspace(0, 1, 12).view(3, 2, 2)
     assert as_image((image - 0.5) / 0.25) == pytest.approx(image.permute(1, 2, 0).numpy(), abs=1e-6)
+
+
+def test_a_standardised_cifar_image_is_shown_in_its_own_colours():
+    dull = 0.3 + 0.2 * torch.rand(3, 32, 32)
+    standardised = (dull - torch.tensor(CIFAR_MEANS)[:, None, None]) / torch.tensor(CIFAR_DEVIATIONS)[:, None, None]
+    assert as_image(standardised) == pytest.approx(dull.permute(1, 2, 0).numpy(), abs=1e-6)
