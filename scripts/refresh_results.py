@@ -85,7 +85,7 @@ def signs(presets):
 
 def successors(_):
     tables = [against_exact(stored_successors(k > 0), title) for k, title in enumerate(["As computed", "Summing to 1"])]
-    names = ["EXACT", "improved_empirical", "ewc_dr_uncapped", "ewc_dr", "squisher", "mas"]
+    names = ["EXACT", "improved_empirical", "ewc_dr", "ewc_dr_uncapped", "squisher", "mas"]
     return markdown(*(table.loc[names] for table in tables))
 
 

@@ -29,8 +29,7 @@ def lessons_functions() -> dict[str, Any]:
     return names
 
 
-lesson = lessons_functions()
-batched = lesson["batched"]
+batched = lessons_functions()["batched"]
 
 
 def times_b_only(model: nn.Module, loader: Any) -> Fisher:
@@ -46,6 +45,17 @@ def signs_only(model: nn.Module, loader: Any) -> Fisher:
 def signed_true_labels(model: nn.Module, loader: Any) -> Fisher:
     """Lesson 8's steps 1 and 2."""
     return batched(model, loader, times_b=True, signs=True)
+
+
+def ewc_dr_uncapped(model: nn.Module, loader: Any) -> Fisher:
+    """BATCHED on the negated logits: EWC-DR with its cap taken away."""
+    with model.register_forward_hook(lambda module, inputs, logits: -logits):
+        return batched(model, loader)
+
+
+def ewc_dr(model: nn.Module, loader: Any) -> Fisher:
+    """EWC-DR as in its authors' code, where no entry may exceed 1e-4."""
+    return {name: values.clamp(max=1e-4) for name, values in ewc_dr_uncapped(model, loader).items()}
 
 
 def per_example_gradients(model: nn.Module, loader: Any, value: Callable[[Tensor, Tensor], Tensor]) -> Fisher:
@@ -87,8 +97,8 @@ def powers(first: int, last: int) -> list[float]:
 STEPS = [times_b_only, signs_only, signed_true_labels]
 IMPORTANCES = {  # each has its own scale, and so its own range of λ
     improved_empirical: powers(-3, 3),
-    lesson["ewc_dr_uncapped"]: powers(-2, 4),
-    lesson["ewc_dr"]: powers(0, 6),
+    ewc_dr_uncapped: powers(-2, 4),
+    ewc_dr: powers(0, 6),
     squisher: powers(-2, 4),
     mas: powers(-5, 1),
 }

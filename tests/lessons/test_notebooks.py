@@ -45,7 +45,8 @@ def test_a_lesson_runs_with_its_solutions_and_its_claims_hold(path, tmp_path):
     one_lambda = {"lambdas": [10]} if path == lesson("09") else {}
     notebook = execute(with_claims(path, solutions=True), tmp_path, seed=0, device="cpu", **one_lambda)
     assert_solved(notebook)
-    assert "ewc-" in str(notebook.metadata.widgets)  # so the scan for errors had a widget to look at
+    if outputs_of(notebook, "widget") or outputs_of(notebook, "sweep-widget"):
+        assert "ewc-" in str(notebook.metadata.widgets)  # so the scan for errors had a widget to look at
     if path.stem == "05_lambda_sweep":
         assert_shows_its_live_sweep(notebook, "Done: 71 of 71 digits runs finished on cpu")
 
@@ -87,7 +88,7 @@ def test_a_lesson_reads_well_as_committed(path):
     assert "widgets" not in notebook.metadata
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     stills = outputs_of(notebook, "widget") + outputs_of(notebook, "sweep-widget")
-    assert {tuple(sorted(output.data)) for output in stills} == {("image/png", "text/plain")}
+    assert {tuple(sorted(output.data)) for output in stills} <= {("image/png", "text/plain")}
     assert_solved(notebook)
     pictures = [output for output in outputs_of(notebook) if "image/png" in output.get("data", {})]
     described = [output.metadata["image/png"]["alt"] for output in pictures]

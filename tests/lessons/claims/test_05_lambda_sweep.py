@@ -89,24 +89,27 @@ def test_normalised_the_five_are_alike(runs, normalized):
     assert (after.percent - before.percent)[["SAMPLE", "EMPIRICAL", BATCHED]].min() > 1
 
 
-@pytest.mark.parametrize(("estimator", "factor"), [("EXACT", 40), ("EMPIRICAL", 1000), (BATCHED, 4000)])
+@pytest.mark.parametrize(("estimator", "factor"), [("EXACT", 40), (BATCHED, 4000)])
 def test_the_traces_of_a_runs_tasks_differ(runs, estimator, factor):
     at_its_best = runs[(runs.estimator == estimator) & (runs.lam == best(runs).lam[estimator])]
     traces = at_its_best[["trace_1", "trace_2", "trace_3", "trace_4"]]
     assert (traces.max(axis=1) / traces.min(axis=1)).median() == approx(factor, rel=0.2)
 
 
-def test_batcheds_traces_in_the_first_figure_are_close_together_only_at_first(runs):
-    traces = runs[(runs.estimator == BATCHED) & (runs.seed == 0)].set_index("lam").filter(regex="trace_[1-4]")
-    factors = traces.max(axis=1) / traces.min(axis=1)
-    assert factors[1e3] < 10
-    assert factors[1e7] > 1000
+def test_the_traces_differ_from_seed_to_seed(runs):
+    traces = runs.query("lam == 1").groupby("estimator").trace_1
+    assert (traces.max() / traces.min()).min() > 10
 
 
-def test_the_best_lambda_of_one_seed_can_be_far_from_that_of_the_mean(runs):
-    one = best(runs[runs.seed == 0]).drop("NO EWC")
-    assert (one.lam / best(runs).lam).max() > 1e6
-    assert (one.half_rise.idxmin(), one.half_rise.idxmax()) == ("EXACT", BATCHED)
+def with_a_floor(model, loader):
+    return {name: values + 1e-6 for name, values in fisher_diagonal(model, loader).items()}
+
+
+@pytest.mark.slow
+def test_a_huge_lambda_stops_all_learning_once_no_entry_is_zero():
+    floored = sweep("digits", estimators=[with_a_floor], lambdas=1e13, seeds=3, device="cpu").query("lam > 0")
+    assert floored.accuracy_1.min() > 0.95
+    assert floored.loc[:, "accuracy_2":"accuracy_5"].to_numpy().mean() < 0.6
 
 
 def test_the_controls_help_but_stay_below_exact(normalized):

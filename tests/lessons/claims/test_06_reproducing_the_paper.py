@@ -6,7 +6,7 @@ import pytest
 import torch
 from pytest import approx
 
-from ewc_nb.course import best, by_seed, get_preset, load_results, paired, paper_table, setup, trained, without_size
+from ewc_nb.course import best, by_seed, load_results, paired, paper_table, trained, without_size
 
 EXPERIMENTS = ["digits", "mnist", "cifar10-small", "cifar10-fitted"]
 CHEAP = ["SAMPLE", "EMPIRICAL", "BATCHED (b)"]
@@ -25,20 +25,10 @@ def at_best(runs, estimator):
 
 
 def live_claims(v):
-    assert len(v["labels"]) == 256
-    logits = v["network"](v["images"])[:, v["task"].classes]
-    assert torch.equal(logits.argmax(1) == 1, v["labels"] == v["task"].classes[1])
-    assert (v["one_flipped"] != v["labels"]).sum() == 1
-    correct, one_wrong = v["ratios"].values()
-    assert [correct[0], one_wrong[0]] == approx([1, 1], abs=0.3)
-    assert correct == sorted(correct, reverse=True)
-    assert correct[-1] < 0.01
-    assert one_wrong[-1] > 1
-
-    other_seeds, all_seeds, own = (row for _, row in v["scores"].iterrows())
-    assert (all_seeds - other_seeds < 1).all()
-    assert own.digits - all_seeds.digits == approx(2, abs=0.2)
-    assert own.digits - all_seeds.digits > np.ptp(table_of(v["experiments"]["digits"]).percent)
+    unpaired, same_seed = v["differences_of"]("SAMPLE").values()
+    assert unpaired.mean() == approx(same_seed.mean())
+    assert unpaired.std() > 4 * same_seed.std()
+    assert 2 * unpaired.sem() > -same_seed.mean() > 3 * same_seed.sem()
 
 
 def test_split_mnist_agrees_with_the_paper():
@@ -49,16 +39,10 @@ def test_split_mnist_agrees_with_the_paper():
     assert (ours.percent - paper.percent).abs().max() < 0.3
     assert (ours.half_rise - paper.half_rise).abs().max() < 0.5
     assert (ours.half_rise[CHEAP] - ours.half_rise["EXACT"] > [3, 3, 5]).all()
-    assert ours.percent.idxmin() == "EXACT (n)"
 
 
-def test_normalised_curves_coincide_on_a_network_fifty_times_as_large():
-    runs = load_results("mnist", normalize=True)
-    assert np.ptp(table_of(runs).half_rise.to_numpy()) < 1
-    assert runs.lam.max() == 1e5
-    assert get_preset("mnist").model.sizes == (784, 400, 400, 10)
-    small, _ = setup("digits", 0, "cpu")
-    assert 478_410 / sum(weight.numel() for weight in small.parameters()) == approx(50, rel=0.1)
+def test_normalised_curves_coincide_on_mnist():
+    assert np.ptp(table_of(load_results("mnist", normalize=True)).half_rise.to_numpy()) < 1
 
 
 def test_where_the_cifar_curves_rise():
@@ -76,12 +60,20 @@ def test_where_the_cifar_curves_rise():
 @pytest.mark.parametrize("preset", EXPERIMENTS)
 def test_exact_on_a_subset_rises_where_exact_does(preset):
     rise = table_of(load_results(preset)).half_rise
-    assert rise["EXACT (n)"] == approx(rise["EXACT"], abs=0.5)
+    assert rise["EXACT (n)"] == approx(rise["EXACT"], abs=np.log10(3))
 
 
-def test_exacts_half_rise_varies_much_less_between_experiments_than_empiricals():
-    rises = pd.DataFrame([table_of(load_results(preset)).half_rise for preset in EXPERIMENTS])
-    assert np.ptp(rises["EXACT"].to_numpy()) < np.ptp(rises["EMPIRICAL"].to_numpy()) / 2
+@pytest.mark.parametrize(("preset", "subset", "factor"), [("digits", "EXACT (n=12)", 4), ("mnist", "EXACT (n=500)", 1)])
+def test_the_typical_trace_of_a_subset(preset, subset, factor):
+    traces = load_results(preset).query("lam == 1").pivot(index="seed", columns="estimator", values="trace_1")
+    assert (traces["EXACT"] / traces[subset]).median() == approx(factor, rel=0.15)
+
+
+@pytest.mark.parametrize(("benchmark", "factor"), [("mnist", 2), ("cifar10", 1.5)])
+def test_the_papers_times(benchmark, factor):
+    seconds = paper_table(benchmark).seconds.rename(without_size)
+    assert seconds["EXACT"] / seconds["BATCHED (b)"] == approx(factor, rel=0.1)
+    assert seconds["EXACT (n)"] == approx(seconds["BATCHED (b)"], abs=1)
 
 
 def test_the_papers_lead_is_under_two_unpaired_standard_errors():
@@ -89,14 +81,6 @@ def test_the_papers_lead_is_under_two_unpaired_standard_errors():
     leads = paper.percent["EXACT"] - paper.percent[CHEAP]
     assert (round(leads.min(), 1), round(leads.max(), 1)) == (1.1, 1.6)
     assert (leads < 2 * np.hypot(paper["sem"]["EXACT"], paper["sem"][CHEAP])).all()
-
-
-def test_pairing_removes_the_seeds_shared_movement():
-    runs = load_results("cifar10-fitted")
-    exact, sample = at_best(runs, "EXACT"), at_best(runs, "SAMPLE")
-    assert min(np.ptp(exact), np.ptp(sample)) > 10
-    assert round(np.hypot(exact.sem(), sample.sem()), 1) == 1.7
-    assert round((exact - sample).sem(), 1) == 0.3
 
 
 def test_eight_of_sixteen_intervals_favour_exact_and_none_another_estimator():

@@ -1,7 +1,5 @@
 """What the prose of 07_your_own_code.ipynb says."""
 
-from pytest import approx
-
 from ewc_nb.course import audit, curves
 
 EXPERIMENTS = ["change nothing", "swap the two labels", "change the batch size", "compare with EXACT"]
@@ -21,7 +19,7 @@ def gain_by_lambda(runs, estimator):
 
 def live_claims(v):
     for name, differences in v["differences"].items():
-        # The bars are labelled in whole percent, so each must either be zero or show.
+        # The squares are labelled in whole percent, so each must either be zero or show.
         assert [experiment for experiment, value in differences.items() if value > 0.01] == REACTS_TO[name]
         assert [experiment for experiment, value in differences.items() if value > 1e-6] == REACTS_TO[name]
     report = audit(v["compute_fisher"])
@@ -29,14 +27,12 @@ def live_claims(v):
     assert "train mode" in str(report)
     assert 100 < v["conversion"].lam < 10_000  # near EXACT's best
 
-    exact, batched = (gain_by_lambda(v["runs"], name) for name in ("EXACT", "compute_fisher"))
-    assert batched.idxmax() >= 100 * exact.idxmax()
-    permuted = gain_by_lambda(v["permuted_runs"], "EXACT")
-    assert permuted.idxmax() == 10
-    assert permuted[1000] < permuted.max() / 2
-    assert v["permuted_runs"].query("estimator == 'EXACT' and lam == 1000").learned_4.item() < 0.3
+    gains = gain_by_lambda(v["my_runs"], "EXACT")
+    assert gains[1] < 4 < gains[100] - 4
+    assert sum(v["my_accuracies"][-1]) / 5 > 0.97
 
-    without_ewc, with_ewc = (sum(v[name][-1]) / 5 for name in ("without_ewc", "with_ewc"))
-    assert with_ewc > 0.96 > without_ewc + 0.03
-    assert v["study_runs"].accuracy.tolist() == approx([0.2] * 5, abs=0.07)
     assert v["last_two"] > 0.85
+    so_far, own = (row for _, row in v["class_incremental"].iterrows())
+    assert so_far.between(0.13, 0.27).all()
+    assert (own > so_far + 0.1).all()
+    assert own.max() < 0.6

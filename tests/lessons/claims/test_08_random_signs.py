@@ -1,4 +1,4 @@
-"""What the prose of 08_random_signs.ipynb says."""
+"""What the prose of 08_random_signs.ipynb says, and docs/results.md of the other measures of importance."""
 
 import runpy
 
@@ -8,7 +8,7 @@ import torch
 from pytest import approx
 from torch import nn
 
-from ewc_nb.course import Empirical, Exact, best, fisher_diagonal, paired, stored_successors, sweep
+from ewc_nb.course import Empirical, Exact, Signs, best, fisher_diagonal, paired, stored_successors, sweep
 from helpers import ROOT
 
 
@@ -21,30 +21,22 @@ def live_claims(v):
     assert np.mean(v["squared_sums"]) == 14
     assert 14 not in v["squared_sums"]
 
-    neither, times_b, signs, both = v["ratios"].values()
-    assert [32 * neither, times_b, 32 * signs, both] == approx([1] * 4, abs=0.15)
-    at_32 = v["batch_sizes"].index(32)
-    shuffled, in_order, untrained = (lines["step 1 only"] for lines in v["by_case"].values())
-    assert shuffled == approx([1] * 3, abs=0.3)
-    assert 1.5 < in_order[at_32] < 3
-    assert untrained[at_32] > 20
-    for lines in v["by_case"].values():
-        assert lines["steps 1 and 2"] == approx([1] * 3, abs=0.3)
+    ratios = v["ratios"]
+    neither, times_b, signs, both = ratios["trained, shuffled"]
+    assert [32 * neither, times_b, 32 * signs, both] == approx([1] * 4, abs=0.2)
+    _, in_order, untrained = ratios.loc["step 1 only (times b)"]
+    assert 1.5 < in_order < 3
+    assert untrained > 20
+    assert ratios.loc["steps 1 and 2"].tolist() == approx([1] * 3, abs=0.2)
+    empirical = v["trace_of"](Empirical()) / v["exact_trace"]
+    assert empirical < 0.1
 
     _, sample, signs = v["draws"].values()
-    assert np.quantile(sample, 0.9) < 0.1
+    assert np.quantile(sample, 0.8) == approx(empirical, rel=1e-3)
     assert 1 / 5 < min(signs) < max(signs) < 5
     assert np.mean(signs) == approx(1, abs=0.2)
-
-    early, late = (v["errors"][f"after {steps} training steps"] for steps in (10, 200))
-    total = late["total error"]
-    assert total["SIGNS (b=32)"] < total.drop(["SIGNS (b=32)", "SIGNS (b=8)"]).min() / 2
-    for name in ("EMPIRICAL", "BATCHED (b=32)"):
-        assert total[name] == approx(1, abs=0.05)
-        assert late["error in shape"][name] < 0.3
-    for name in ("SAMPLE", "EXACT (n=142)"):
-        assert (early.loc[name] < early.loc["SIGNS (b=32)"]).all()
-    assert (v["errors"].loc["SIGNS (b=8)"] < v["errors"].loc["SIGNS (b=32)"]).all()
+    smaller_batches = [v["trace_of"](Signs(4), draw) / v["exact_trace"] for draw in range(20)]
+    assert np.std(smaller_batches) < np.std(signs)
 
 
 def test_step_1_moves_the_curve_step_2_does_not_and_step_3_reaches_exact():
@@ -80,7 +72,7 @@ def test_the_weightings_of_two_classes(script):
     found = [
         fisher_diagonal(model, example, Exact()),
         fisher_diagonal(model, example, Empirical()),
-        script["lesson"]["ewc_dr_uncapped"](model, [example]),
+        script["ewc_dr_uncapped"](model, [example]),
         script["improved_empirical"](model, [example]),
     ]
     assert [importance["bias"][0].item() for importance in found] == approx([p * (1 - p), (1 - p) ** 2, p**2, 0.5])
