@@ -51,7 +51,8 @@ def as_dataset(batch: Any, dtype: torch.dtype) -> Dataset[Any]:
         if not isinstance(field, Tensor | Column) or length_of(field) is None:
             raise ValueError(f"data[{key!r}] has no row for each example. Leave it out, or give the function a loader.")
     if isinstance(batch, Mapping):
-        return StackDataset(**{key: list(f) if isinstance(f, Column) else f for key, f in fields.items()})
+        by_name: dict[str, Any] = {key: list(f) if isinstance(f, Column) else f for key, f in fields.items()}
+        return StackDataset(**by_name)
     return TensorDataset(*(torch.as_tensor(list(f)) if isinstance(f, Column) else f for f in fields.values()))
 
 

@@ -47,7 +47,7 @@ class Fields:
 pytree.register_pytree_node(
     Fields,
     flatten_fn=lambda x: ([x.by_key], (x.kind, x.passing)),
-    unflatten_fn=lambda inside, rest: Fields(kind=rest[0], by_key=inside[0], passing=rest[1]),
+    unflatten_fn=lambda inside, rest: Fields(kind=rest[0], by_key=dict(*inside), passing=rest[1]),
 )
 
 Inputs = Tensor | Column | Fields

@@ -16,7 +16,7 @@ from ewc_nb.engine.diagonal import fisher_and_count
 from ewc_nb.engine.estimators import EstimatorLike, Exact, check_count, check_estimator, normalized, trace
 from ewc_nb.engine.inputs import Unpack
 from ewc_nb.engine.penalty.guard import Guard
-from ewc_nb.engine.penalty.optimizers import before_each_step, parameters_in, with_hooks
+from ewc_nb.engine.penalty.optimizers import before_each_step, has_hook, parameters_in, with_hooks
 from ewc_nb.engine.penalty.parameters import (
     SparseGradient,
     by_plain_name,
@@ -176,6 +176,13 @@ class EWC:
         Call it for each new optimizer, and again after a resume: a saved or copied optimizer has lost it.
         """
         optimizer = with_hooks(optimizer)
+        holds_another = has_hook(optimizer, self.model) and optimizer not in self._guard.attached
+        if holds_another and not self._guard.resumed:  # a resumed object takes the place of the one that was saved
+            raise ValueError(
+                "This optimizer is attached to another EWC object of this model, and can hold only one. To protect "
+                "several tasks, keep one object and consolidate each task. To start afresh, make a new optimizer. "
+                "To apply both objects, add this one's penalty() to the loss."
+            )
         before_each_step(optimizer, self.model, self._add_gradient, self.penalty)
         self._guard.attached.add(optimizer)
 
@@ -237,6 +244,7 @@ class EWC:
         loaded._guard = self._guard  # which knows the optimizers that are attached
         vars(self).update(vars(loaded))
         self._guard.start(self.total, state.get("missed_steps", {}))
+        self._guard.resumed = True
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled or copied object gets a guard of its own, since hooks are not copied."""

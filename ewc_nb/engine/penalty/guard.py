@@ -63,6 +63,7 @@ class Guard:
         self.stamps: dict[str, Stamp] = {}
         self.from_loss: dict[str, RemovableHandle] = {}  # where backward() has left the penalty's gradient
         self.attached: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.resumed = False  # whether its EWC has loaded a state
         self.unrelated: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self.stepping: int | None = None  # an optimizer's id
         self.witness = torch.zeros((), device="cpu")
@@ -196,8 +197,7 @@ class Guard:
                 f"The EWC penalty was missing from {steps:,} of the optimizer's steps on {name} since the last "
                 "consolidate, so the earlier tasks were not protected. Add ewc.penalty() to the loss of every step, "
                 "or call ewc.attach(optimizer) for every optimizer: also for a new one, and again after a resume or "
-                "a copy. An optimizer holds only the last EWC object that was attached for a model. "
-                "If you meant to leave the penalty out, or apply it yourself, pass check_steps=False."
+                "a copy. If you meant to leave the penalty out, or apply it yourself, pass check_steps=False."
             )
 
 

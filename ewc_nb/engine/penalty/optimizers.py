@@ -43,6 +43,11 @@ def is_inside_step(optimizer: Optimizer) -> bool:
     return any(frame.f_code.co_name == "step" and frame.f_locals.get("self") is optimizer for frame in frames)
 
 
+def has_hook(optimizer: Optimizer, model: nn.Module) -> bool:
+    """Whether `before_each_step` has been called for these two."""
+    return id(model) in HANDLES.get(optimizer, {})
+
+
 def before_each_step(
     optimizer: Optimizer,
     model: nn.Module,

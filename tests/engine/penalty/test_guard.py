@@ -203,7 +203,20 @@ def test_add_to_gradients_is_gone():
         Learner().ewc.add_to_gradients()
 
 
-def test_a_second_object_takes_the_place_of_the_first():
+@pytest.mark.parametrize("has_a_task", [False, True])
+def test_a_second_object_is_refused_and_the_first_goes_on(has_a_task):
+    learner = Learner(attach=True)
+    second = EWC(learner.model, 2 * LAM)
+    if has_a_task:
+        second.consolidate(toy()[1])
+    with pytest.raises(ValueError, match="another EWC object"):
+        second.attach(learner.optimizer)
+    learner.ewc.attach(learner.optimizer)
+    learner.train(learner.loss)
+    learner.assert_right()
+
+
+def test_a_resumed_object_takes_the_place_of_the_first():
     learner = Learner(attach=True)
     first = learner.ewc
     learner.ewc = EWC(learner.model, 0.0)
