@@ -7,6 +7,7 @@ from functools import partial
 from unittest.mock import patch
 
 import nbformat
+import numpy as np
 import torch
 from pytest import approx
 from torch.nn.functional import cross_entropy
@@ -155,10 +156,10 @@ def test_the_papers_seconds_are_quoted_rightly():
 
 
 def test_one_anchor_is_exact_for_quadratic_losses_and_two_anchors_are_not():
-    curvature, best = torch.tensor([2.0, 3, 5]), torch.tensor([1.0, -4, 7])  # of three tasks' losses in one weight
+    curvature, best = np.array([2.0, 3, 5]), np.array([1.0, -4, 7])  # of three tasks' losses in one weight
 
     def minimum(curvatures, centres):
-        return torch.tensor(curvatures) @ torch.tensor(centres) / sum(curvatures)
+        return np.average(centres, weights=curvatures)
 
     a, b, c = curvature
     after_b = minimum([a, b], [best[0], best[1]])
