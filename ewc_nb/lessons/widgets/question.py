@@ -11,7 +11,7 @@ import ipywidgets as w
 from matplotlib.figure import Figure
 
 from ewc_nb.lessons.plots.style import describe, png
-from ewc_nb.lessons.widgets.controls import hbox, html_area, set_visible
+from ewc_nb.lessons.widgets.controls import hbox, set_visible
 from ewc_nb.lessons.widgets.panel import Panel, unattended
 
 LECTURE = Path(__file__).with_name("lecture.html").read_text("utf-8")
@@ -20,26 +20,27 @@ LECTURE = Path(__file__).with_name("lecture.html").read_text("utf-8")
 class Question(Panel):
     """A question for a show of hands. Its answer stays hidden until Reveal is pressed.
 
-    question: the text to ask.
+    question: the text to ask. Here and in the other texts, a formula stands between dollar signs.
     choices: the possible answers, which are lettered from A.
     answer: the right choice's letter.
     why: a sentence or two that explain it.
-    show: the figure or the widget that goes with the answer.
+    show: the figure or the widget that goes with the answer, if there is one.
     """
 
-    def __init__(self, question: str, choices: Sequence[str], answer: str, why: str, show: Figure | Panel) -> None:
+    def __init__(
+        self, question: str, choices: Sequence[str], answer: str, why: str, show: Figure | Panel | None = None
+    ) -> None:
         super().__init__("question")
         letters = list(ascii_uppercase[: len(choices)])
         if answer not in letters:
             raise ValueError(f"answer must be one of the letters {', '.join(letters)}, not {answer!r}.")
-        if isinstance(show, Panel):
-            self.shown = show
-        else:
-            self.shown = Panel("figure")
+        self.shown = show if isinstance(show, Panel) else Panel("figure")
+        self.has_figure = show is not None
+        if show is not None and not isinstance(show, Panel):
             self.shown.set_picture(png(show), describe(show))
             self.shown.arrange(self.shown.image)
-        self.asked = html_area("asked")
-        self.told = html_area("told")
+        self.asked = w.HTMLMath(layout={"height": "auto"}).add_class("ewc-asked")
+        self.told = w.HTMLMath(layout={"height": "auto"}).add_class("ewc-told")
         items = "".join(f"<li>{escape(choice)}</li>" for choice in choices)
         self.asked.value = f'<p><b>{escape(question)}</b></p><ol type="A">{items}</ol>'
         self.told.value = f"<b>{answer}. {escape(choices[letters.index(answer)])}</b> {escape(why)}"
@@ -67,9 +68,9 @@ class Question(Panel):
         return f'<div class="question">{self.asked.value}{answer}</div>'
 
     def page(self, folder: Path) -> str:
-        return self.folded(self.shown.page(folder))
+        return self.folded(self.shown.page(folder) if self.has_figure else "")
 
     def still(self) -> tuple[dict[str, Any], dict[str, Any]]:
         picture = base64.b64encode(self.shown.image.value).decode()
-        image = f'<img src="data:image/png;base64,{picture}" alt="{escape(self.shown.alt)}">'
+        image = f'<img src="data:image/png;base64,{picture}" alt="{escape(self.shown.alt)}">' if picture else ""
         return {"text/html": self.folded(image), "text/plain": "A question, with its answer folded away."}, {}

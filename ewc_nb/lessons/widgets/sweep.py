@@ -1,5 +1,6 @@
 """The λ slider, over a stored sweep, a class's files, or a sweep that trains in the background."""
 
+import os
 import warnings
 from html import escape, unescape
 from os import PathLike
@@ -19,7 +20,7 @@ from ewc_nb.lessons.widgets.controls import LABEL, LambdaInput, checkbox, dropdo
 from ewc_nb.lessons.widgets.edits import EditGuard, Latest
 from ewc_nb.lessons.widgets.jobs import Job, TooLong, ask_if_long
 from ewc_nb.lessons.widgets.live_runs import LiveRuns
-from ewc_nb.lessons.widgets.panel import unattended
+from ewc_nb.lessons.widgets.panel import FOLDER_VARIABLE, unattended
 from ewc_nb.lessons.widgets.training import TrainingPanel
 from ewc_nb.results.identity import Identity
 from ewc_nb.results.loading import functions_apart, load_results, stored_presets
@@ -220,6 +221,8 @@ class SweepWidget(TrainingPanel):
         if runs is not None:  # a file may hold estimators that have no box
             names += sorted(set(runs.estimator) - {NO_EWC, *(name_of(e) for e in self.offered() if self.can_train(e))})
         options = {"over_stored": self.value("over_stored"), "paper": self.value("paper")}
+        if source == "live" and FOLDER_VARIABLE in os.environ:
+            source = "saved"  # nothing is live on a page
         view = sweep_view(subject, normalize, names, source=source, runs=runs, lambdas=self.lambdas or (), **options)
         self.figure = None
         self.about = f"<b>{source.upper()}</b> · {escape(view.about)}"
@@ -261,6 +264,15 @@ class SweepWidget(TrainingPanel):
         both = [False, True]
         lambdas = [*self.grid, *(10.0**k for k in range(-2, 14))]
         return {"preset": presets, "normalize": both, "paper": both, "lam": lambdas}
+
+    def page(self, folder: Path) -> str:
+        """A page has no Run button. It shows the stored sweep, or where there is none, what Run would train."""
+        if self.worker is None and self.value("source") != "files":
+            self.controls["source"].value = "stored"
+            if self.figure is not None and not self.figure.curves:
+                self.start(ask=True)
+                self.wait()
+        return super().page(folder)
 
     def page_text(self) -> str:
         return f"{self.readout.value}<br>{self.about}"
