@@ -13,6 +13,7 @@ dependencies:
   - filelock>=3.12
   - ipykernel>=6
   - ipywidgets>=7.7
+  - jinja2>=3
   - joblib>=1.4
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
@@ -32,4 +33,4 @@ dependencies:
   - tqdm>=4.66
   - pip
   - pip:
-      - -e .
+      - -e .[pages]

@@ -86,13 +86,16 @@ def run_download(args: argparse.Namespace) -> None:
 
 def chosen_course(args: argparse.Namespace) -> Path:
     """What --from names. Without it, our lessons, which is said at once, since running them takes minutes."""
-    from ewc_nb.publish.course_files import LESSONS
-    from ewc_nb.publish.handout import own_copies_near
+    from ewc_nb.publish.course_files import LESSONS, holds_the_course
+    from ewc_nb.publish.folders import Purpose, purpose_of
 
     if args.course is None:
         print(f"Using the package's own lessons, in {LESSONS}.", flush=True)
-        for copy in own_copies_near(Path()):
-            print(f"Your copy in {copy.resolve()} is not used. To hand it out, add: --from {shlex.quote(str(copy))}")
+        for copy in sorted({Path(), *(path.parent for path in Path().glob("*/[0-9]*.ipynb"))}):
+            if purpose_of(copy) in (None, Purpose.SOURCE) and holds_the_course(copy) and copy.resolve() != LESSONS:
+                print(f"Your copy in {copy} is not used. To hand it out, add: --from {shlex.quote(str(copy))}")
+    elif not args.course.exists():
+        raise ValueError(f"There is no {args.course}. After --from, name the folder of your lessons, or one notebook.")
     return args.course or LESSONS
 
 
@@ -103,21 +106,26 @@ def run_handout(args: argparse.Namespace) -> None:
         raise ValueError("Choose --homework or --html. The homework's folder holds solutions, and is no site.")
     course = chosen_course(args)
     if args.homework:
-        outcome = write_homework(args.folder, course, args.source)
+        outcome, notes = write_homework(args.folder, course, args.source)
     else:
-        outcome = write_handout(args.folder, course, args.solutions, args.html, args.source)
-    print(f"Wrote {len(outcome.written)} files from {course} to {args.folder}.")
-    for note in outcome.notes:
+        outcome, notes = write_handout(args.folder, course, args.solutions, args.html, args.source)
+    print(f"Wrote {len(outcome['written'])} files from {course} to {args.folder}.")
+    for note in notes:
         print(note)
-    for path in outcome.kept:
+    frames = [path for path in outcome["removed"] if path.parent == args.folder / "frames"]
+    if frames:
+        print(f"Removed {len(frames)} pictures of widgets from {frames[0].parent}, which no page shows any more.")
+    for path in outcome["removed"]:
+        if path not in frames:
+            print(f"Removed {path}, which is no longer in the course.")
+    for path in outcome["kept"]:
         print(f"Kept {path}, which was edited or is not ours. Move it away to get a new copy.")
 
 
 def run_slides(args: argparse.Namespace) -> None:
-    from ewc_nb.publish.handout import find_lecture, write_slides
+    from ewc_nb.publish.handout import write_slides
 
-    lecture = find_lecture(chosen_course(args))
-    write_slides(args.file, lecture)
+    lecture = write_slides(args.file, chosen_course(args))
     print(f"Wrote the slides of {lecture} to {args.file}. Open it in a browser, and press PageDown.")
 
 
@@ -139,6 +147,15 @@ def run_check(args: argparse.Namespace) -> None:
     print(f"The executed notebooks are in {out}.")
     if failed:
         raise ValueError(f"{failed} of the notebooks failed.")
+
+
+def run_new(args: argparse.Namespace) -> None:
+    from ewc_nb.publish.handout import copy_lessons
+
+    if not copy_lessons(args.folder):
+        raise ValueError(f"Nothing was written. {args.folder} holds notebooks or a handout already. Name a new folder.")
+    folder = shlex.quote(str(args.folder))
+    print(f"Copied the course to {args.folder}, with its solutions. To edit it, run: ewc-nb lab {folder}")
 
 
 def run_lab(args: argparse.Namespace) -> None:
@@ -180,6 +197,10 @@ def make_parser() -> argparse.ArgumentParser:
         "folder", nargs="?", type=Path, metavar="DIR", help="gets a copy of the course if it has no notebooks"
     )
     lab.set_defaults(run=run_lab)
+
+    new = commands.add_parser("new", help="copy the course, with its solutions, for you to edit")
+    new.add_argument("folder", type=Path, metavar="DIR", help="a folder that has no notebooks")
+    new.set_defaults(run=run_new)
 
     sweep = commands.add_parser("sweep", help="train each estimator at each lambda; the same command resumes")
     sweep.add_argument("--preset", default="digits", metavar="NAME", help=f"{', '.join(PRESETS)} (default: digits)")

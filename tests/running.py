@@ -8,7 +8,10 @@ from unittest.mock import patch
 
 import nbformat
 
+from ewc_nb.publish.course_files import tags
+from ewc_nb.publish.executing import NOT_ON_A_PAGE
 from ewc_nb.publish.running import run_notebook
+from ewc_nb.publish.typesetting import cell_html
 from helpers import ROOT
 
 
@@ -54,6 +57,13 @@ def execute(notebook, folder, **parameters):
     executed = nbformat.read(out, 4)
     assert_clean(executed)
     return executed
+
+
+def use_saved_outputs(path, notebook, others, frames):
+    """In place of `run_for_page`, which takes minutes for our lessons."""
+    for cell, saved in zip(notebook.cells, nbformat.read(path, 4).cells, strict=True):
+        cell.get("outputs", []).extend(saved.get("outputs", []))
+        cell.html = "" if tags(cell) & NOT_ON_A_PAGE else cell_html(cell)
 
 
 def tracebacks(path):

@@ -22,7 +22,7 @@ jobs:
         with:
           python-version: "3.12"
           cache: pip
-      - run: pip install .
+      - run: pip install '.[pages]'
       - name: Build the site
         run: >-
           ewc-nb handout "$RUNNER_TEMP/site" --html --from notebooks

@@ -1,24 +1,18 @@
-"""Read a course: its lessons, the other files that go with them, and the links between those."""
+"""Read a course: its lessons, and the other files that go with them."""
 
-import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
 
 import nbformat
-from bs4 import BeautifulSoup
-from nbconvert.filters.markdown_mistune import markdown2html_mistune
 
 from ewc_nb.publish.folders import MANIFEST
 
 PACKAGE = Path(__file__).parents[1]
 INSTALLED = not (PACKAGE.parent / "notebooks" / "homework").is_dir()  # a checkout has the lessons beside the package
 LESSONS = (PACKAGE if INSTALLED else PACKAGE.parent) / "notebooks"
-STAY_BEHIND = "homework", "private"  # folders of a course that no handout copies
 
 
 def read_notebook(path: Path) -> Any:
@@ -27,6 +21,10 @@ def read_notebook(path: Path) -> Any:
         return nbformat.read(path, as_version=4)
     except (ValueError, AttributeError, nbformat.ValidationError) as error:
         raise ValueError(f"{path.name} is not a notebook that Jupyter could open: {error}") from None
+
+
+def tags(cell: Any) -> set[str]:
+    return set(cell.metadata.get("tags", []))
 
 
 def name_cell(number: int, cell: Any) -> str:
@@ -55,14 +53,19 @@ def is_copy(path: Path) -> bool:
     return re.search(r"-Copy\d+$", path.stem) is not None
 
 
-def lessons(course: Path = LESSONS) -> list[Path]:
-    """The folder's notebooks whose names start with a number, in order, but for Jupyter's copies."""
+def in_order(paths: Iterable[Path]) -> list[Path]:
+    """The lessons by their numbers, so that 10 comes after 9."""
 
     def order(path: Path) -> tuple[int, str, str]:
         number = number_of(path.name)
-        return int(re.sub(r"\D", "", number)), number, path.name
+        return int(re.sub(r"\D", "", number) or 0), number, path.name
 
-    return sorted((path for path in course.glob("[0-9]*.ipynb") if not is_copy(path)), key=order)
+    return sorted(paths, key=order)
+
+
+def lessons(course: Path = LESSONS) -> list[Path]:
+    """The folder's notebooks whose names start with a number, in order, but for Jupyter's copies."""
+    return in_order(path for path in course.glob("[0-9]*.ipynb") if not is_copy(path))
 
 
 def holds_the_course(folder: Path) -> bool:
@@ -87,53 +90,3 @@ def files_below(folder: Path, skip: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield path
         elif path.is_dir() and path.resolve() not in skip and not is_a_tools_folder(path):
             yield from files_below(path, (*skip, folder.resolve(), path.resolve()))  # a link may lead back up
-
-
-# Links must stay alive in a handout, whose lessons may have been renamed or left out
-
-
-def local_file(address: str) -> str:
-    """The file that an address names, from the lesson's folder. Empty for a URL, an attachment or an anchor."""
-    if re.match(r"[a-zA-Z][\w+.-]+:|//", address):
-        return ""
-    path = unquote(re.split("[#?]", address)[0])
-    return posixpath.normpath(path) if path else ""
-
-
-@cache
-def files_named(markdown: str) -> dict[str, str]:
-    """The local files that the text names, each with its tag: "img" for an image, and "a" for a link."""
-    html = markdown2html_mistune(markdown.replace("attachment:", "data:"))  # it would look the attachments up
-    page = BeautifulSoup(html, "html.parser")
-    found = {local_file(str(tag.get("src") or tag.get("href", ""))): tag.name for tag in page.select("img, a")}
-    found.pop("", None)
-    return found
-
-
-def mend_links(cell: Any, lessons: Collection[str], others: Collection[str]) -> list[str]:
-    """Lead a text cell's dead links to the lesson with the same number, or else leave only their text.
-
-    lessons, others: the names of the handout's files.
-    Returns a sentence for each change. Raises ValueError for a missing image, or a link that cannot be mended.
-    """
-
-    def dead(tag: str) -> list[str]:
-        named = [name for name, its_tag in files_named(cell.source).items() if its_tag == tag]
-        return [name for name in named if name not in lessons and name not in others]
-
-    for name in dead("img"):
-        raise ValueError(f"it shows the image {name}, which is not among the files of the handout.")
-    changes = []
-    for name in dead("a"):
-        written = rf"(?:\./)?(?:{re.escape(name)}|{re.escape(quote(name))})"
-        number = number_of(name) if name.endswith(".ipynb") else ""
-        renamed = [lesson for lesson in lessons if number and number_of(lesson) == number]
-        if len(renamed) == 1:
-            cell.source = re.sub(rf"(?<![\w/]){written}", quote(renamed[0]), cell.source)
-            changes.append(f"Links to {name} now lead to {renamed[0]}.")
-        else:
-            cell.source = re.sub(rf"\[([^\[\]]*)\]\(<?{written}[^)]*\)", r"\1", cell.source)
-            changes.append(f"Links to {name} are now plain text, since it is not handed out.")
-    for name in dead("a"):
-        raise ValueError(f"it links to {name}, which is not among the files of the handout.")
-    return changes

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import os
+from collections.abc import Collection
 from enum import StrEnum
-from itertools import islice
 from pathlib import Path
 
-from ewc_nb.publish.solutions import can_hold_solutions, holds_solutions
+from ewc_nb.publish.solutions import holds_solutions
 
 MANIFEST = ".ewc-nb-handout.json"  # a hash of each file as we wrote it, to tell ours from edited ones
 PURPOSE_KEY = "/purpose"  # in the manifest, where no file can have this name
@@ -25,6 +25,7 @@ class Purpose(StrEnum):
 
 
 FOR_STUDENTS = Purpose.HANDOUT, Purpose.SITE
+Outcome = dict[str, list[Path]]  # the files "written", "removed", and "kept" since they are not as we wrote them
 
 
 def read_manifest(folder: Path) -> dict[str, str]:
@@ -48,8 +49,7 @@ def check_folder(folder: Path, purpose: Purpose) -> None:
     if earlier not in (None, purpose):
         raise ValueError(f"Nothing was written. {folder} is for {earlier}. Name another folder for {purpose}.")
     if purpose in FOR_STUDENTS:
-        files = (path for path in folder.rglob("*") if can_hold_solutions(path.name) and path.is_file())
-        solved = list(islice((str(path) for path in files if holds_solutions(path.name, path.read_bytes())), 5))
+        solved = [str(path) for path in folder.rglob("*") if holds_solutions(path)][:5]
         if solved:
             raise ValueError(
                 f"Nothing was written. {folder} would be for students, but it holds solutions, such as in "
@@ -84,11 +84,8 @@ def write_whole(path: Path, content: bytes) -> None:
             draft.unlink()
 
 
-def write_files(folder: Path, files: dict[str, bytes], purpose: Purpose) -> tuple[list[Path], list[Path]]:
-    """Write the files by their names, and remove our earlier ones that are no longer among them.
-
-    Returns the files written, and those kept because they are not as we left them.
-    """
+def write_files(folder: Path, files: dict[str, bytes], purpose: Purpose, staying: Collection[str] = ()) -> Outcome:
+    """Write the files by their names, and remove our earlier ones that are neither among them nor `staying`."""
     check_folder(folder, purpose)
     ours = read_manifest(folder)
     ours.pop(PURPOSE_KEY, None)
@@ -99,14 +96,14 @@ def write_files(folder: Path, files: dict[str, bytes], purpose: Purpose) -> tupl
     def is_inside(path: Path) -> bool:
         return path.resolve().is_relative_to(folder.resolve())  # a link could lead back to the lessons
 
-    written = []
-    kept = []
-    for name in sorted(ours.keys() - files.keys()):
+    outcome: Outcome = {"written": [], "removed": [], "kept": []}
+    for name in sorted(ours.keys() - files.keys() - set(staying)):
         path = folder / name
         if is_inside(path) and is_one_of(path, ours[name]):
             path.unlink()
+            outcome["removed"].append(path)
         if path.exists():
-            kept.append(path)
+            outcome["kept"].append(path)
         else:
             del ours[name]
     try:
@@ -117,9 +114,9 @@ def write_files(folder: Path, files: dict[str, bytes], purpose: Purpose) -> tupl
             ):
                 write_whole(path, content)
                 ours[name] = content_hash(content)
-                written.append(path)
+                outcome["written"].append(path)
             else:
-                kept.append(path)
+                outcome["kept"].append(path)
     finally:
         write_whole(folder / MANIFEST, json.dumps({PURPOSE_KEY: purpose, **ours}, indent=1).encode())
-    return written, kept
+    return outcome

@@ -1,33 +1,22 @@
 """Copies of a course: for its lecturer to edit, and for students as notebooks, a site, slides or graded homework."""
 
-import base64
 import json
-import mimetypes
-from collections.abc import Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import nbformat
 
-from ewc_nb.publish.course_files import (
-    LESSONS,
-    STAY_BEHIND,
-    errors_at,
-    files_below,
-    files_named,
-    holds_the_course,
-    is_copy,
-    lessons,
-    mend_links,
-    read_notebook,
-)
-from ewc_nb.publish.folders import Purpose, check_folder, purpose_of, write_files, write_whole
-from ewc_nb.publish.site import WHEEL, make_pages, run_for_pages, title_of
-from ewc_nb.publish.solutions import holds_solutions, is_an_answer_cell, take_out_solutions, without_solutions
-from ewc_nb.publish.typesetting import deck_page, is_lecture
+from ewc_nb.publish.course_files import LESSONS, errors_at, files_below, is_copy, lessons, read_notebook, tags
+from ewc_nb.publish.folders import Outcome, Purpose, check_folder, purpose_of, read_manifest, write_files, write_whole
+from ewc_nb.publish.links import files_used, mend_links, shown_in
+from ewc_nb.publish.site import make_site
+from ewc_nb.publish.slides import is_lecture, slides_as_one_file
+from ewc_nb.publish.solutions import holds_solutions, is_an_answer_cell, take_out_solutions
+from ewc_nb.publish.wheel import WHEEL
 
+STAY_BEHIND = "homework", "private"  # folders of a course that no handout copies
 NBGRADER_CONFIG = b"""c = get_config()
 c.CourseDirectory.course_id = "ewc"
 c.Execute.timeout = 900  # for a cell: the sweep takes a minute on a slow laptop
@@ -39,27 +28,13 @@ c.IgnorePattern.pattern = "(?s)."
 # Put back the cells that a student has deleted, and tell the marker.
 c.Autograde.sanitize_preprocessors.prepend(["ewc_nb.teaching.grading.RestoreCells"])
 """
-OUR_MARK = b'<meta name="generator" content="ewc-nb slides">'  # as deck.html has it
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What a handout did."""
+def read_lesson(path: Path, solutions: bool, source: str | None = None, for_nbgrader: bool = False) -> Any:
+    """The notebook without its outputs, and with or without its solutions.
 
-    written: list[Path]
-    kept: list[Path]  # left as they are, since they are not as we wrote them
-    notes: list[str]  # sentences for the lecturer, about what was copied, left out or changed
-
-
-def set_source(notebook: Any, source: str) -> None:
-    """Make the notebook's set-up cell install the package from this URL or file, unless it names one already."""
-    for cell in notebook.cells:
-        if "setup" in cell.metadata.get("tags", []):
-            cell.source = cell.source.replace('SOURCE = ""', f"SOURCE = {json.dumps(source, ensure_ascii=False)}", 1)
-
-
-def read_lesson(path: Path, solutions: bool, source: str | None = None) -> Any:
-    """The notebook without its outputs, and with or without its solutions. `source` is as in `set_source`."""
+    source: the URL or file from which its set-up cell installs the package, unless the cell names one already.
+    """
     notebook = read_notebook(path)
     notebook.metadata.pop("widgets", None)
     for number, cell in enumerate(notebook.cells, 1):
@@ -68,47 +43,43 @@ def read_lesson(path: Path, solutions: bool, source: str | None = None) -> Any:
             cell.execution_count = None
         with errors_at(path, number, cell):
             if not solutions:
-                take_out_solutions(cell)
-    if source:
-        set_source(notebook, source)
+                take_out_solutions(cell, for_nbgrader)
+        if source and "setup" in tags(cell):
+            cell.source = cell.source.replace('SOURCE = ""', f"SOURCE = {json.dumps(source, ensure_ascii=False)}", 1)
     return notebook
 
 
 def check_apart(folder: Path, course: Path) -> None:
-    """Raise ValueError if the course does not exist, or if writing to the folder could change it."""
-    if not course.exists():
-        raise ValueError(f"There is no {course}. After --from, name the folder of your lessons.")
+    """Raise ValueError if writing to the folder could change the course."""
     if course.resolve().is_relative_to(folder.resolve()):
         raise ValueError(f"Nothing was written. {folder} holds the lessons themselves. Name another folder.")
-
-
-def named_in(notebooks: Iterable[Any]) -> set[str]:
-    """The local files that the notebooks' text cells show or link to."""
-    cells = (cell for notebook in notebooks for cell in notebook.cells if cell.cell_type == "markdown")
-    return {name for cell in cells for name in files_named(cell.source)}
 
 
 def other_files(
     course: Path, out: Path, notebooks: dict[Path, Any], solutions: bool
 ) -> tuple[dict[str, bytes], list[str]]:
-    """The files that go with these notebooks, by their path from the folder `course`, and notes about them."""
-    solved = [read_notebook(path) for path in notebooks]
-    secret = named_in(solved) - named_in(notebooks.values())
-    files = {}
+    """The files that go with these notebooks, by their path from the notebooks' folder, and notes for the lecturer.
+
+    course: that folder, which brings all its files, or one notebook, which brings only those that it uses.
+    """
+    folder = next(iter(notebooks)).parent
+    skip = tuple(path.resolve() for path in (out, *(folder / name for name in STAY_BEHIND)))
+    all_lessons = {*notebooks, *lessons(folder)}
+    paths = {path.relative_to(folder).as_posix(): path for path in files_below(folder, skip) if path not in all_lessons}
     notes = []
-    numbered = lessons(course)
-    skip = tuple(path.resolve() for path in (out, *(course / name for name in STAY_BEHIND)))
-    for path in files_below(course, skip):
-        name = path.relative_to(course).as_posix()
-        if path in notebooks or path in numbered:
-            continue
+    if course.is_file():
+        paths = files_used(notebooks[course], paths)
+        notes.append('Only the files that the notebook names go with it. A string such as "data/" names a folder.')
+    secret = shown_in(map(read_notebook, notebooks)) - shown_in(notebooks.values())
+    files = {}
+    for name, path in paths.items():
         if is_copy(path):
             notes.append(f"Left out {name}, which is a copy that Jupyter made. Rename it to hand it out.")
         elif path.suffix == ".ipynb":
             notes.append(f"Left out {name}. A lesson lies in the course's own folder, and starts with a number.")
         elif name in secret:
             notes.append(f"Left out {name}, which only a solution shows.")
-        elif not solutions and holds_solutions(name, path.read_bytes()):
+        elif not solutions and holds_solutions(path):
             notes.append(f"Left out {name}, which holds solutions.")
         else:
             files[name] = path.read_bytes()
@@ -117,23 +88,34 @@ def other_files(
     return files, notes
 
 
-def mend_all_links(notebooks: dict[Path, Any], others: dict[str, bytes]) -> list[str]:
-    """Apply `mend_links` to every text cell. Returns a sentence for each change."""
+def mend_all_links(notebooks: dict[Path, Any], others: Collection[str], earlier: Collection[str] = ()) -> list[str]:
+    """Apply `mend_links` to every text cell. `earlier` are the lessons that stay in the handout."""
     changes = []
     for path, notebook in notebooks.items():
         for number, cell in enumerate(notebook.cells, 1):
             with errors_at(path, number, cell):
                 if cell.cell_type == "markdown":
-                    changes += mend_links(cell, [lesson.name for lesson in notebooks], others)
+                    changes += mend_links(cell, {*(lesson.name for lesson in notebooks), *earlier}, others)
     return list(dict.fromkeys(changes))
+
+
+def staying_in(folder: Path, course: Path) -> set[str]:
+    """Our earlier files that stay. A whole course replaces a handout, but one notebook replaces only its own part."""
+    if not course.is_file():
+        return set()
+    return {name for name in read_manifest(folder) if (folder / name).is_file()} - {f"{course.stem}-slides.html"}
 
 
 def write_handout(
     folder: Path, course: Path = LESSONS, solutions: bool = False, html: bool = False, source: str | None = None
-) -> Outcome:
-    """Write the lessons of `course`, a folder or one notebook, as notebooks or with `html` as a site."""
+) -> tuple[Outcome, list[str]]:
+    """Write the lessons of `course`, a folder or one notebook, as notebooks or with `html` as a site.
+
+    Also returns sentences for the lecturer, about what was copied, left out or changed.
+    """
     if html:
         purpose = Purpose.SOLVED_SITE if solutions else Purpose.SITE
+        source = source or WHEEL
     else:
         purpose = Purpose.SOLVED_HANDOUT if solutions else Purpose.HANDOUT
     check_apart(folder, course)
@@ -142,29 +124,17 @@ def write_handout(
     if not paths:
         raise ValueError(f"There is no lesson in {course}. A lesson is a notebook whose name starts with a number.")
     notebooks = {path: read_lesson(path, solutions, source) for path in paths}
-    others, notes = other_files(paths[0].parent, folder, notebooks, solutions)
-    notes += mend_all_links(notebooks, others)
+    others, notes = other_files(course, folder, notebooks, solutions)
+    staying = staying_in(folder, course)
+    notes += mend_all_links(notebooks, others, [Path(name).name for name in staying if name.endswith(".ipynb")])
     if html:
-        for notebook in notebooks.values():
-            set_source(notebook, WHEEL)
-        files = make_pages(notebooks, others, solutions, source)
+        files = make_site(notebooks, others, {name: folder / name for name in staying})
     else:
         files = others | {path.name: nbformat.writes(notebook).encode() for path, notebook in notebooks.items()}
-    return Outcome(*write_files(folder, files, purpose), notes)
+    return write_files(folder, files, purpose, staying), notes
 
 
-def as_nbgrader_releases(path: Path) -> Any:
-    """The homework without its answers, to check it: nbgrader would publish a solution whose markers are mistyped."""
-    notebook = read_notebook(path)
-    for number, cell in enumerate(notebook.cells, 1):
-        with errors_at(path, number, cell):
-            cell.source = without_solutions(cell, for_nbgrader=True)
-        if is_an_answer_cell(cell):
-            cell.source = ""
-    return notebook
-
-
-def write_homework(folder: Path, course: Path = LESSONS, source: str | None = None) -> Outcome:
+def write_homework(folder: Path, course: Path = LESSONS, source: str | None = None) -> tuple[Outcome, list[str]]:
     """Write a course folder for nbgrader, with an assignment for each notebook in the course's folder `homework`.
 
     It holds the solutions, and nbgrader makes the students' copy.
@@ -173,18 +143,20 @@ def write_homework(folder: Path, course: Path = LESSONS, source: str | None = No
     paths = [course] if course.is_file() else sorted(course.glob("homework/*.ipynb"))
     notebooks = {path: read_lesson(path, True, source) for path in paths if not is_copy(path)}
     if not notebooks:
-        raise ValueError(
-            f"There is no notebook in {course / 'homework'}. `ewc-nb lab NEW-FOLDER` makes a copy of ours."
-        )
-    students_copies = {path: as_nbgrader_releases(path) for path in notebooks}
-    others, notes = other_files(paths[0].parent, folder, students_copies, solutions=False)
+        raise ValueError(f"There is no notebook in {course / 'homework'}. `ewc-nb new DIR` makes a copy of ours.")
+    for path in notebooks:
+        if not re.fullmatch(r"\w([\w .-]*\w)?\.ipynb", path.name):  # nbgrader takes other signs for a pattern
+            raise ValueError(f"nbgrader would not find {path.name}. Name it with letters, digits, - and _ only.")
+    # nbgrader would publish a solution whose markers are mistyped, and this refuses it.
+    students_copies = {path: read_lesson(path, False, for_nbgrader=True) for path in notebooks}
+    others, notes = other_files(course, folder, students_copies, solutions=False)
     files = {"nbgrader_config.py": NBGRADER_CONFIG}
     for path, notebook in notebooks.items():
         for cell in filter(is_an_answer_cell, notebook.cells):
             cell.pop("attachments", None)  # nbgrader would hand out the images of a model answer
         assignment = others | {path.name: nbformat.writes(notebook).encode()}
         files |= {f"source/{path.stem}/{name}": content for name, content in assignment.items()}
-    return Outcome(*write_files(folder, files, Purpose.GRADING), notes)
+    return write_files(folder, files, Purpose.GRADING, staying_in(folder, course)), notes
 
 
 def copy_lessons(folder: Path) -> bool:
@@ -208,54 +180,18 @@ def copy_lessons(folder: Path) -> bool:
     return True
 
 
-def own_copies_near(folder: Path) -> list[Path]:
-    """The copies of the course with solutions, other than handouts, that are this folder or lie directly in it."""
-    places = [folder, *sorted({path.parent for path in folder.glob("*/[0-9]*.ipynb")})]
-    return [
-        place
-        for place in places
-        if place.resolve() != LESSONS.resolve()
-        and purpose_of(place) in (None, Purpose.SOURCE)
-        and holds_the_course(place)
-        and any(holds_solutions(path.name, path.read_bytes()) for path in lessons(place))
-    ]
-
-
-# The lecture's slides, as one file that holds its own pictures
-
-
-def find_lecture(course: Path) -> Path:
-    """The notebook that `course` names, or else the first lesson in that folder that has a question."""
-    if course.is_file():
-        return course
-    if not course.exists():
-        raise ValueError(f"There is no {course}. After --from, name your lecture or the folder of your lessons.")
-    for path in lessons(course):
-        if is_lecture(read_notebook(path)):
-            return path
-    raise ValueError(f"No lesson in {course} has a cell with the tag `question`. After --from, name the notebook.")
-
-
-def with_pictures_inside(page: str, files: dict[str, bytes]) -> str:
-    """The page, with each picture's content in place of its name."""
-    for name, content in files.items():
-        kind = "image/webp" if name.endswith(".webp") else mimetypes.guess_type(name)[0] or ""
-        if kind.startswith("image/"):
-            address = f"data:{kind};base64,{base64.b64encode(content).decode()}"
-            for written in (name, quote(name)):
-                page = page.replace(written, address)
-    return page
-
-
-def write_slides(file: Path, lecture: Path) -> None:
-    """Run the notebook `lecture`, and write its slides to `file`. Replaces only slides that we wrote."""
+def write_slides(file: Path, course: Path) -> Path:
+    """Run the course's lecture, write its slides to `file`, and return the lecture. Replaces only slides of ours."""
     if file.suffix != ".html" or file.is_dir():
         raise ValueError(f"The slides are one file. Give it a name such as lecture.html, not {file}.")
-    if file.exists() and OUR_MARK not in file.read_bytes():
+    if file.exists() and b'content="ewc-nb slides"' not in file.read_bytes():
         raise ValueError(f"{file} exists, and holds no slides of ours. Choose another name.")
+    lectures = (path for path in lessons(course) if is_lecture(read_notebook(path)))
+    lecture = course if course.is_file() else next(lectures, None)
+    if lecture is None:
+        raise ValueError(f"No lesson in {course} has a Question or a slide type. After --from, name the notebook.")
     notebooks = {lecture: read_lesson(lecture, solutions=False)}
-    others, _ = other_files(lecture.parent, file, notebooks, solutions=False)
+    others, _ = other_files(course, file, notebooks, solutions=False)
     mend_all_links(notebooks, others)  # the other lessons' pages are not here
-    files = run_for_pages(notebooks, others) | {f"notebooks/{name}": content for name, content in others.items()}
-    page = deck_page(title_of(lecture, notebooks[lecture]), notebooks[lecture])
-    write_whole(file, with_pictures_inside(page, files).encode())
+    write_whole(file, slides_as_one_file(lecture, notebooks[lecture], others))
+    return lecture

@@ -3,8 +3,7 @@
 import re
 import zipfile
 from difflib import get_close_matches
-from io import BytesIO
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,9 +12,15 @@ NBGRADERS_OWN = re.compile(r"\s*### (BEGIN|END) HIDDEN TESTS\s*|=== (BEGIN|END) 
 LIKE_A_MARKER = re.compile(
     r"""^\W*(?i:(begin|start|end)[\W_]*solution)     # in any letter case, at the start of a line
       | (BEGIN|END)[\W_]*SOLUTION                    # in capitals, anywhere
-      | ^\s*(\#{3}|={3})[^a-z]*\b(BEGIN|START|END|SOLUTION)\b[^a-z]*$  # such as ### BEGIN CODE""",
+      | ^\s*(\#{3}|={3})[^a-z]*\b(BEGIN|START|END|SOLUTION)\b[^a-z]*$  # such as ### BEGIN CODE
+      | \#\s*(SOLUTION|ANSWER|HIDDEN)\b | \b(BEGIN|END)\ (PROMPT|TESTS)\b  # Otter's comments and blocks
+      | (?i:^\W*hidden\ tests?\W*$) | ^\s*\*\*SOLUTION                     # its tests and its written answers
+      | (?i:^\s*(`{3,}|:{3,})\s*\{?\.?(solution|answer) | \bclass[:=]\W*solution)  # MyST, Quarto and HTML""",
     re.VERBOSE,
 )
+# Only in code, since in a text it is a heading: "# Solution", Colab's "#@title Solution" and "#| solution: true"
+COMMENT_MARK = re.compile(r"#\W*(title|to_remove|tags)?\W*solutions?\W*(\d+|true|no prompt)?\W*$", re.IGNORECASE)
+SECRET_TAG = re.compile(r"exercise$|solution|soln|answer|instructor|teacher|remove.(cell|input)", re.IGNORECASE)
 CODE_STUB = ["# Your code here, in place of the next line.", "raise NotImplementedError"]
 TEXT_STUB = ["*Your answer here.*"]
 TEXT_FILES = {".ipynb", ".html", ".py", ".md", ".txt", ".tex", ".bak", ".orig"}
@@ -49,7 +54,8 @@ def without_solutions(cell: Any, for_nbgrader: bool = False) -> str:
     for line in cell.source.splitlines():
         marker = MARKER.fullmatch(line)
         if marker is None:
-            if is_like_a_marker(line) and not (for_nbgrader and NBGRADERS_OWN.fullmatch(line)):
+            is_a_comment_mark = cell.cell_type == "code" and not inside and COMMENT_MARK.search(line)
+            if (is_like_a_marker(line) or is_a_comment_mark) and not (for_nbgrader and NBGRADERS_OWN.fullmatch(line)):
                 raise ValueError(f"{line.strip()!r} is not understood. Write ### BEGIN SOLUTION or ### END SOLUTION.")
             if not inside:
                 lines.append(line)
@@ -64,35 +70,37 @@ def without_solutions(cell: Any, for_nbgrader: bool = False) -> str:
         found = True
     if inside:
         raise ValueError("### BEGIN SOLUTION has no partner.")
+    if for_nbgrader and is_an_answer_cell(cell):
+        return ""
     if found:
         return "\n".join(lines)
-    is_tagged = bool({"exercise", "solution"} & set(cell.metadata.get("tags", [])))
-    is_left_to_nbgrader = for_nbgrader and is_an_answer_cell(cell)
-    if (is_tagged or is_an_answer_cell(cell)) and not is_left_to_nbgrader:
-        raise ValueError("it is tagged as an exercise or a solution, but has no ### BEGIN SOLUTION.")
+    # The keys of the metadata are where nbgrader and Jupyter's extensions for exercises put their marks.
+    marks = [*cell.metadata.get("tags", []), *cell.metadata, *(["solution"] if is_an_answer_cell(cell) else [])]
+    for mark in filter(SECRET_TAG.search, marks):
+        raise ValueError(f"it is marked as {mark!r}, but has no ### BEGIN SOLUTION. Add the markers, or unmark it.")
     return str(cell.source)
 
 
-def take_out_solutions(cell: Any) -> None:
+def is_unsolved(cell: Any) -> bool:
+    """Whether the cell holds the stub that stands for a solution."""
+    return CODE_STUB[0] in cell.source
+
+
+def take_out_solutions(cell: Any, for_nbgrader: bool = False) -> None:
     """Change the cell into the students' version. An attached image goes unless the remaining text shows it."""
-    cell.source = without_solutions(cell)
+    cell.source = without_solutions(cell, for_nbgrader)
     for name in list(cell.get("attachments", {})):
         if not re.search(rf"attachment:{re.escape(unquote(name))}(?![\w.-])", unquote(cell.source)):
             del cell.attachments[name]
 
 
-def can_hold_solutions(name: str) -> bool:
-    """Whether `holds_solutions` looks into a file of this name."""
-    return PurePath(name).suffix.lower() in {*TEXT_FILES, ".zip"}
-
-
-def holds_solutions(name: str, content: bytes) -> bool:
+def holds_solutions(path: Path) -> bool:
     """Whether this notebook, page, script or text, or a notebook in this zip file, has a solution's marker."""
-    if PurePath(name).suffix.lower() in TEXT_FILES:
-        return re.search(rb"(BEGIN|END)\W+SOLUTION", content) is not None
-    if not can_hold_solutions(name) or not zipfile.is_zipfile(BytesIO(content)):
-        return False
-    with zipfile.ZipFile(BytesIO(content)) as archive:
-        notebooks = [part for part in archive.infolist() if part.filename.endswith(".ipynb")]
-        readable = [part for part in notebooks if not part.flag_bits & 1]  # the others need a password
-        return any(holds_solutions(part.filename, archive.read(part)) for part in readable)
+    texts = []
+    if path.suffix.lower() in TEXT_FILES and path.is_file():
+        texts = [path.read_bytes()]
+    elif path.suffix.lower() == ".zip" and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            readable = [part for part in archive.infolist() if not part.flag_bits & 1]  # the others need a password
+            texts = [archive.read(part) for part in readable if part.filename.endswith(".ipynb")]
+    return any(re.search(rb"(BEGIN|END)\W+SOLUTION|#\s*SOLUTION\b", text) for text in texts)

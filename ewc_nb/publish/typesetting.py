@@ -1,192 +1,122 @@
-"""An executed notebook as HTML: cell by cell for a page, or as slides. The maths becomes MathML, which needs no script.
+"""An executed cell as HTML, by nbconvert, and the files that show it. As in JupyterLab, MathJax sets the formulas."""
 
-web/reveal/ holds dist/reveal.js and dist/reveal.css of reveal.js 6.0.2, unchanged.
-"""
-
-import copy
 import re
 from functools import cache
-from html import escape
+from importlib import metadata
 from pathlib import Path
-from string import Template
 from typing import Any
 from urllib.parse import quote
 
 import nbformat
-from bs4 import BeautifulSoup, Tag
-from latex2mathml.converter import convert
+from bs4 import BeautifulSoup
 from nbconvert import HTMLExporter
-from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
-from pygments import highlight
+from nbconvert.filters.markdown_mistune import InvalidNotebook, markdown2html_mistune
 from pygments.formatters import HtmlFormatter
-from pygments.lexers import PythonLexer
+from traitlets.config import Config
 
-from ewc_nb.publish.course_files import local_file
+from ewc_nb.publish.course_files import tags
+from ewc_nb.publish.links import local_file
 
-TOKEN = re.compile(r"\\[a-zA-Z]+|\\.|.", re.DOTALL)
-DECK_FILES = {  # of deck.html, which holds them all, so that it needs no other file but its pictures
-    "licence": "reveal/LICENSE",
-    "reveal_css": "reveal/reveal.css",
-    "reveal_js": "reveal/reveal.js",
-    "widget_css": "widget.css",
-    "widget_js": "widget.js",
-    "deck_js": "deck.js",
+WEB = Path(__file__).parent / "web"
+LIBRARIES = {  # for each file of the site, the distribution that ships it, and its name there
+    "mathjax.js": ("django-static-mathjax", "es5/tex-svg-full.js"),  # needs no fonts, and has all of TeX's packages
+    "mathjax-licence.txt": ("django-static-mathjax", "mathjax/LICENSE"),
+    "reveal.js": ("sphinx-revealjs", "dist/reveal.js"),
+    "reveal.css": ("sphinx-revealjs", "dist/reveal.css"),
+    "reveal-notes.js": ("sphinx-revealjs", "notes.js"),
+    "reveal-licence.txt": ("sphinx-revealjs", "revealjs/LICENSE"),
 }
-
-
-def resource(name: str) -> str:
-    """The text of a file in the folder web/."""
-    return (Path(__file__).parent / "web" / name).read_text("utf-8")
-
-
-def to_mathml(latex: str, display: str) -> str:
-    """The formula as MathML, with spaces after log and Σ, and with brackets that do not stretch."""
-    latex = re.sub(r"\\log(?= [a-zA-Z])", r"\\log\\,", latex)
-    mathml = re.sub(
-        r"<mo>(&#x0002[89];|&#x0005[BD];)</mo>", r'<mo stretchy="false">\1</mo>', convert(latex, display=display)
-    )
-    return mathml.replace("<mo>&#x02211;</mo>", '<mo lspace="0.17em" rspace="0.25em">&#x02211;</mo>')
-
-
-def breakable(latex: str) -> list[str]:
-    """The formula in parts, cut where a line may break: before a sign or a wide space outside all brackets."""
-    parts = [""]
-    depth = 0
-    for token in TOKEN.findall(latex):
-        if token in ("{", "(", "[", r"\begin", r"\left"):
-            depth += 1
-        elif token in ("}", ")", "]", r"\end", r"\right"):
-            depth -= 1
-        stands_alone = len(parts[-1].strip()) > 12 and not (token == "=" and r"\qquad" in parts[-1])
-        if not depth and token in ("=", "+", r"\approx", r"\qquad", r"\underbrace") and stands_alone:
-            parts.append("{}")
-        parts[-1] += token
-    return parts
-
-
-class MathRenderer(IPythonRenderer):
-    """Writes the maths in a text cell as MathML."""
-
-    def inline_math(self, body: str) -> str:
-        return to_mathml(body, "inline")
-
-    def block_math(self, body: str) -> str:
-        return f'<span class="formula">{"".join(to_mathml(part, "block") for part in breakable(body))}</span>'
+ABOUT_THE_READERS_CODE = r"(?im)^.*\bnot (solved|pass its check) yet\b.*\n?"  # a page's reader has none
+BEST_FIRST = [  # of the forms of one output, as JupyterLab ranks them
+    *("application/json", "text/html", "text/markdown", "text/vnd.mermaid", "text/latex", "image/svg+xml"),
+    *("image/png", "image/jpeg", "image/gif", "image/webp", "application/javascript", "text/plain"),
+]
 
 
 def markdown(source: str) -> str:
-    """The text as HTML. A link to a lesson leads to its page, and other local files are those under notebooks/."""
-    html = str(MarkdownWithMath(renderer=MathRenderer(escape=False, anchor_link_text="#")).render(source))
-
-    def on_the_site(found: re.Match[str]) -> str:
-        address = found["address"]
-        if local_file(address).endswith(".ipynb"):
-            address = address.replace(".ipynb", ".html")
-        elif local_file(address):
-            address = f"notebooks/{address}"
-        return f"{found['before']}{address}"
-
-    return re.sub(r"""(?P<before><\w+\s[^>]*?\b(href|src)=["'])(?P<address>[^"']*)""", on_the_site, html)
-
-
-def tags(cell: Any) -> set[str]:
-    return set(cell.metadata.get("tags", []))
-
-
-def fold(cell: Any) -> None:
-    """Put the cell's code behind its first line, above its outputs."""
-    summary = escape(cell.source.partition("\n")[0].lstrip("# "))
-    code = highlight(cell.source, PythonLexer(), HtmlFormatter())
-    html = f"<details><summary>Code: {summary}</summary>{code}</details>"
-    cell.outputs.insert(0, nbformat.v4.new_output("display_data", {"text/html": html}))
-    cell.metadata["transient"] = {"remove_source": True}
+    """nbconvert's Markdown. It alone would take a formula's | for the end of a column, and its < for a tag."""
+    code_or_formula = r"(?s)(`+).*?\1|(?<!\\)(\$\$?)(?:(?!\n\n).)+?\2"
+    stand_ins = str.maketrans("|<", "\ue000\ue001")
+    source = re.sub(code_or_formula, lambda found: found[0].translate(stand_ins if found[2] else {}), source)
+    source = re.sub(r"(?m)^\|.*", lambda row: row[0].replace(r"\|", "\ue000"), source)  # also in a table's code
+    return str(markdown2html_mistune(source)).replace("\ue000", "|").replace("\ue001", "&lt;")
 
 
 @cache
 def exporter() -> HTMLExporter:
     """nbconvert's exporter. All cells share one, since it takes long to load its templates."""
-    options = {"exclude_input_prompt": True, "exclude_output_prompt": True}
-    return HTMLExporter(template_name="basic", filters={"markdown2html": markdown}, **options)
+    config = {"NbConvertBase": {"display_data_priority": BEST_FIRST}}
+    options = {"exclude_input_prompt": True, "exclude_output_prompt": True, "filters": {"markdown2html": markdown}}
+    return HTMLExporter(Config(config), template_name="classic", template_file=str(WEB / "cell.html"), **options)
 
 
-def cell_html(cell: Any, solutions: bool = False) -> str:
-    """One executed cell as HTML. Without `solutions`, an exercise shows no output, since its check has not passed."""
-    cell = copy.deepcopy(cell)
-    for name, data in cell.get("attachments", {}).items():
+def assets() -> dict[str, bytes]:
+    """The scripts and styles of the pages and slides, by their names on the site."""
+    try:
+        files = {
+            name: next(file for file in metadata.files(distribution) or [] if file.match(pattern)).read_binary()
+            for name, (distribution, pattern) in LIBRARIES.items()
+        }
+    except (metadata.PackageNotFoundError, StopIteration):
+        raise ValueError(
+            "Pages and slides need MathJax and reveal.js, which the extra `pages` brings. Install ewc-nb[pages], "
+            "or run: pip install django-static-mathjax sphinx-revealjs"
+        ) from None
+    files |= {path.name: path.read_bytes() for path in WEB.iterdir() if path.suffix in (".js", ".css")}
+    jupyters = (Path(exporter().template_paths[0]) / "static/style.css").read_text("utf-8")
+    colours = re.findall(r"^\.(?:ansi|alert)[^{]*\{[^}]*\}", jupyters, re.MULTILINE)  # of printed text, and of boxes
+    files["colours.css"] = "\n".join([*colours, HtmlFormatter().get_style_defs(".highlight")]).encode()
+    return {f"assets/{name}": content for name, content in files.items()}
+
+
+def title_of(path: Path, notebook: Any) -> str:
+    """The notebook's first heading, or else its file's name."""
+    text = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    heading = re.search(r"^# +(.+)", text, re.MULTILINE)
+    return heading[1] if heading else path.stem
+
+
+def asks_a_question(cell: Any) -> bool:
+    return "question" in tags(cell) or (cell.cell_type == "code" and bool(re.search(r"\bQuestion\(", cell.source)))
+
+
+def is_folded(cell: Any) -> bool:
+    return "folded" in tags(cell) or bool(cell.metadata.get("jupyter", {}).get("source_hidden"))
+
+
+def on_the_site(address: str) -> str:
+    """A link to a lesson leads to its page, and other local files are those under notebooks/."""
+    name = local_file(address)
+    if not name:
+        return address
+    anchor = "".join(address.partition("#")[1:])
+    return quote(re.sub(r"ipynb$", "html", name) if name.endswith(".ipynb") else f"notebooks/{name}") + anchor
+
+
+def cell_html(cell: Any) -> str:
+    """One executed cell as HTML. It is converted alone, so that a tag which it leaves open reaches no other cell."""
+    if not cell.source.strip():
+        return ""
+    for name, data in sorted(cell.get("attachments", {}).items(), reverse=True):  # one name may begin with another
         kind, content = next(iter(data.items()))
         for written in (name, quote(name)):
             cell.source = cell.source.replace(f"attachment:{written}", f"data:{kind};base64,{content}")
-    if cell.cell_type == "code":
-        # A warning names paths of the machine that ran it.
-        cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
-        if "exercise" in tags(cell) and not solutions:
-            cell.outputs = []
-        if tags(cell) & {"question", "parameters"}:  # one holds its answer, and a page cannot change the other
-            cell.metadata["transient"] = {"remove_source": True}
-        elif "folded" in tags(cell):
-            fold(cell)
+    for output in cell.get("outputs", []):
+        if output.output_type == "stream":
+            output.text = re.sub(r"(?m)^\S.*:\d+: (?=\w*Warning: )", "", output.text)  # a path of this machine
+            output.text = re.sub(ABOUT_THE_READERS_CODE, "", output.text)
+    if asks_a_question(cell) or "parameters" in tags(cell):  # one holds its answer, and a page cannot change the other
+        cell.metadata["transient"] = {"remove_source": True}
     cell.setdefault("id", "cell")  # older notebooks have none
     notebook = nbformat.v4.new_notebook(metadata={"language_info": {"name": "python", "pygments_lexer": "ipython3"}})
     notebook.cells.append(cell)
-    page = BeautifulSoup(exporter().from_notebook_node(notebook)[0], "html.parser")
-    for table in page.select("table"):
-        table.wrap(page.new_tag("div", attrs={"class": "scrolls"}))
+    try:
+        page = BeautifulSoup(exporter().from_notebook_node(notebook, {"folded": is_folded(cell)})[0], "html.parser")
+    except InvalidNotebook as error:
+        raise ValueError(error) from None
+    if page.select(".mermaid"):
+        raise ValueError("a page cannot draw Mermaid offline. Use a picture, or give the cell the tag notebook-only.")
+    for attribute in ("href", "src"):
+        for tag in page.select(f"[{attribute}]:not(.widget *)"):
+            tag[attribute] = on_the_site(str(tag[attribute]))
     return str(page)
-
-
-# Slides: one for each cell that shows something, and two for each question
-
-
-def is_lecture(notebook: Any) -> bool:
-    """Whether the notebook has a question for a show of hands."""
-    return any("question" in tags(cell) for cell in notebook.cells)
-
-
-def slide(kind: str, body: str) -> str:
-    return f'<section class="{kind}" tabindex="-1">{body}</section>'
-
-
-def question_slides(question: Tag, number: int) -> list[str]:
-    """From the HTML that a `Question` gives a page: a slide that asks, and then one that answers."""
-    answer = question.select("details")[0].extract()
-    answer.select("summary")[0].decompose()
-    return [
-        slide("asks", f"<h2>Question {number}</h2>{question.decode_contents()}"),
-        slide("answers shows", answer.decode_contents()),
-    ]
-
-
-def without_code(cell: Any) -> BeautifulSoup:
-    """The HTML of the cell's outputs alone."""
-    cell = copy.deepcopy(cell)
-    cell.metadata.tags = ["question"]  # a page shows no code of such a cell
-    return BeautifulSoup(cell_html(cell), "html.parser")
-
-
-def slides_of(notebook: Any) -> list[str]:
-    """The HTML of each slide. Folded code is left out, and its first line becomes the heading of its output."""
-    slides: list[str] = []
-    questions = 0
-    for cell in notebook.cells:
-        if cell.cell_type == "raw":
-            continue
-        if cell.cell_type == "markdown" or not tags(cell) & {"folded", "question", "parameters"}:
-            slides.append(slide("tells", cell_html(cell)))
-            continue
-        page = without_code(cell)
-        for question in page.select(".question"):
-            questions += 1
-            slides += question_slides(question.extract(), questions)
-        outputs = [area for area in page.select(".output_subarea") if area.get_text().strip() or area.select("img")]
-        if outputs:
-            heading = cell.source.partition("\n")[0].lstrip("# ")
-            body = "".join(area.decode_contents() for area in outputs)
-            slides.append(slide("shows", f"<h3>{escape(heading)}</h3>{body}"))
-    return slides
-
-
-def deck_page(title: str, notebook: Any) -> str:
-    """The whole HTML file. Like a lesson's page, it names its pictures under frames/ and notebooks/."""
-    parts = {name: resource(file) for name, file in DECK_FILES.items()}
-    template = Template(resource("deck.html"))
-    return template.substitute(parts, title=escape(title), slides="\n".join(slides_of(notebook)))

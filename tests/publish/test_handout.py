@@ -4,6 +4,8 @@ import os
 import shutil
 import zipfile
 from pathlib import Path
+from subprocess import CompletedProcess
+from textwrap import dedent
 
 import nbformat
 import pytest
@@ -94,13 +96,17 @@ def test_copies_of_our_lessons(tmp_path, capsys, solutions):
 
 def test_the_setup_cell_installs_only_what_is_missing(tmp_path, monkeypatch):
     source, calls = 'git+file:///a "folder"/ewc-nb', []
-    monkeypatch.setattr("subprocess.run", lambda command, check: calls.append(command[2:]))
+    pip = CompletedProcess([], 0, stderr="No such host")
+    monkeypatch.setattr("subprocess.run", lambda command, **options: calls.append(command[2:]) or pip)
     (cell,) = {notebook.cells[1].source for notebook in handout(tmp_path, "--source", source)}
     exec(cell, {})
     assert calls == []
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     exec(cell, {})
     assert calls == [["pip", "install", "--quiet", source]]
+    pip.returncode = 1
+    with pytest.raises(RuntimeError, match="No such host"):
+        exec(cell, {})
     with pytest.raises(ModuleNotFoundError, match="Set SOURCE"):
         exec(nbformat.read(lessons()[0], 4).cells[1].source, {})
 
@@ -132,6 +138,61 @@ def test_only_files_as_we_left_them_are_replaced_or_removed(course, tmp_path, ca
     assert texts == ["New", "Their own", "Their own", "Their own"]
     said = capsys.readouterr().out
     assert all(f"Kept {path}" in said for path in (theirs, *edited))
+    assert f"Removed {out / '05_cut.ipynb'}" in said
+
+
+def test_one_lesson_updates_only_itself(course, tmp_path, capsys):
+    out = tmp_path / "out"
+    write(course / "02_b.ipynb", new_markdown_cell("A tpyo"))
+    (course / "data.csv").write_text("1")
+    handout(out, "--from", course)
+    before = contents(out)
+    fixed = write(tmp_path / "Downloads/02_b.ipynb", new_markdown_cell("[A typo](01_a.ipynb)"))
+    assert handout(out, "--from", fixed)[1].cells[0].source == "[A typo](01_a.ipynb)"
+    assert {name for name, _ in contents(out).items() ^ before.items()} == {"02_b.ipynb", MANIFEST}
+    assert "Removed" not in capsys.readouterr().out
+
+    grading = tmp_path / "grading"
+    handout(grading, "--from", course, "--homework")
+    handout(grading, "--from", write(tmp_path / "Downloads/two.ipynb", exercise()), "--homework")
+    assert {path.name for path in grading.glob("source/*/*")} == {"one.ipynb", "two.ipynb"}
+
+
+@pytest.mark.parametrize("options", [[], ["--homework"]], ids=str)
+def test_one_lesson_brings_only_the_files_that_it_uses(tmp_path, options):
+    code = """
+        import helper
+        from package.part import f
+        %run script.py
+        open("./data/a.csv"), Path("data") / "b.csv", f"images/{i}.png", load("collected/"), {"class": 1}
+        open(f"{name}.csv"), glob("*"), Path("./")  # unlike marks.csv
+        ### BEGIN SOLUTION
+        open("key.txt")
+        ### END SOLUTION
+    """
+    text = new_markdown_cell("![](./net.png) <video src='film.mp4'></video> Load `c.csv`.")
+    path = write(tmp_path / "Downloads/1.ipynb", text, new_code_cell(dedent(code)), new_code_cell("not Python ("))
+    used = ["helper.py", "of_helper.txt", "package/part.py", "script.py", "data/a.csv", "data/b.csv", "images/1.png"]
+    used += ["collected/deep/1.csv", "net.png", "film.mp4", "c.csv"]
+    for name in [*used, "marks.csv", "data/marks.csv", "images/exam.pdf", "class/marks.csv", "key.txt", "other.py"]:
+        (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        (path.parent / name).write_text("open('of_helper.txt')" if name == "helper.py" else "")
+    handout(tmp_path / "out", "--from", path, *options)
+    written = {name.removeprefix("source/1/") for name in contents(tmp_path / "out")}
+    assert written - {MANIFEST, "nbgrader_config.py"} == {"1.ipynb", *used}
+
+
+def test_new_copies_the_course_once(tmp_path, refused):
+    assert main(["new", str(tmp_path / "mine")]) == 0
+    assert contents(tmp_path / "mine").keys() > {"homework/fisher.ipynb", *(path.name for path in lessons())}
+    assert lessons(tmp_path / "mine")[1].read_bytes() == lessons()[1].read_bytes()
+    assert "Name a new folder" in refused("new", tmp_path / "mine")
+
+
+@pytest.mark.parametrize("name", ["week[1].ipynb", "a+b.ipynb", "why?.ipynb", "end .ipynb", "one.json"])
+def test_a_homework_that_nbgrader_would_not_find_is_refused(tmp_path, refused, name):
+    path = write(tmp_path / name, exercise())
+    assert f"nbgrader would not find {name}" in refused("handout", tmp_path / "out", "--from", path, "--homework")
 
 
 @pytest.mark.parametrize("options", [[], ["--solutions"], ["--html"], ["--homework"]], ids=str)
@@ -238,7 +299,31 @@ def test_any_one_slip_in_both_markers_is_noticed():
                     without_solutions(exercise(case(f"### {begin} {noun}"), case(f"### edn {noun}")))
 
 
-@pytest.mark.parametrize("metadata", [{"tags": ["exercise"]}, {"tags": ["solution"]}, {"nbgrader": {"solution": True}}])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *map(new_code_cell, ["x = 1  # SOLUTION", "x = 1 # SOLUTION NO PROMPT", "x = 1  # solution", "# HIDDEN"]),
+        *map(new_code_cell, ['""" # BEGIN PROMPT', "## Hidden Test ##", "#@title Solution", "# to_remove solution"]),
+        *map(new_code_cell, ["#| solution: true", "# Solution 2:"]),
+        *map(new_markdown_cell, ["**SOLUTION:** 4", "```{solution} one", "::: {.solution}", ":class: solution"]),
+        new_markdown_cell('<div class="solution">'),
+    ],
+    ids=lambda cell: cell.source,
+)
+def test_another_tools_mark_stops_the_export(cell):
+    with pytest.raises(ValueError, match="is not understood"):
+        without_solutions(cell)
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        *({"tags": [tag]} for tag in ("exercise", "solution", "Solution", "solutions", "answer-key", "remove_cell")),
+        {"nbgrader": {"solution": True}},
+        {"solution2": "hidden"},
+    ],
+    ids=str,
+)
 def test_an_exercise_without_markers_stops_the_export(metadata):
     with pytest.raises(ValueError, match="has no ### BEGIN SOLUTION"):
         without_solutions(new_code_cell("secret = 1", metadata=metadata))
@@ -312,9 +397,7 @@ def test_a_source_that_cannot_be_used_is_named(course, tmp_path, refused):
     assert "There is no lesson in" in refused("handout", out, "--from", course / "homework")
     assert "There is no notebook in" in refused("handout", out, "--from", course / "homework", "--homework")
     assert "is a file" in refused("handout", course / "01_a.ipynb")
-    path = write(course / "01_a.ipynb", new_code_cell("1 / 0"))
-    message = refused("handout", out, "--from", course, "--html")
-    assert "01_a.ipynb does not run, so no page was written. ZeroDivisionError" in message
+    path = course / "01_a.ipynb"
     path.write_text("<<<<<<< HEAD")
     assert "01_a.ipynb is not a notebook" in refused("handout", out, "--from", course)
 

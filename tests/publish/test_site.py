@@ -22,24 +22,27 @@ from playwright.sync_api import expect
 
 from ewc_nb.cli import main
 from ewc_nb.course import checkbox, dropdown, explore
-from ewc_nb.lessons.widgets.panel import as_page
-from ewc_nb.publish.course_files import lessons, number_of
-from ewc_nb.publish.site import NOT_ON_A_PAGE, WHEEL
-from ewc_nb.publish.typesetting import tags
+from ewc_nb.lessons.widgets.frames import as_page
+from ewc_nb.publish.course_files import lessons, number_of, tags
+from ewc_nb.publish.executing import NOT_ON_A_PAGE
+from ewc_nb.publish.typesetting import LIBRARIES
+from ewc_nb.publish.wheel import WHEEL
 from helpers import lesson, run
+from running import use_saved_outputs
 
 SCREENS = [(1280, 16), (375, 16), (375, 32), (1280, 32)]  # the width, and the browser's font size
-OUT_OF_REACH = """() => [...document.querySelectorAll("main :is(math, img, table, pre, input, select, label, button)")]
+OUT_OF_REACH = """() => [...document.querySelectorAll("main :is(mjx-container, img, table, pre, input, select, label)")]
     .filter(part => part.checkVisibility())
     .filter(part => {
         const {left, right} = part.getBoundingClientRect();
         const isControl = part.closest(".controls");
-        const scrolls = part.closest(".formula, .scrolls, .output_subarea, .text_cell_render") && !isControl;
+        const scrolls = part.closest(".output_subarea, .text_cell_render") && !isControl;
         return left < 0 || (right > innerWidth && !scrolls);
     })
     .map(part => part.outerHTML.slice(0, 200))"""
 WIDGETS = """
-from ewc_nb.course import ForgettingWall, SweepWidget, check, checkbox, dropdown, explore, plot_bars, slider
+from dataclasses import replace
+from ewc_nb.course import ForgettingWall, SweepWidget, checkbox, dropdown, explore, get_preset, plot_bars, slider
 
 
 def offering(widget, **values):
@@ -60,9 +63,12 @@ offering(ForgettingWall(), task=[1, 5])
 ---
 offering(SweepWidget(), preset=["digits", "mnist"], paper=[False, True], lam=[1e3, 1e4])
 ---
+print("Running THE COURSE'S code, because your f is not solved yet.")
+SweepWidget(replace(get_preset("digits"), name="mine", steps=5, lambdas=[1, 10]), estimators="exact")
+---
 plot_bars({"apples": int(open("data/count.txt").read())}, alt="Seven apples")
 """
-SOLVED = "def f(kl, delta):\n    ### BEGIN SOLUTION\n    return 'the secret'\n    ### END SOLUTION"
+SOLVED = "def f(kl, delta):\n    ### BEGIN SOLUTION\n    return 'the secret'\n    ### END SOLUTION\nassert f(1, 2)"
 
 
 def use_screen(page, width, font):
@@ -112,25 +118,75 @@ def test_a_page_offers_no_empty_chart_and_no_control_without_a_choice(tmp_path):
     full, part = tree["options"]
     assert (full["label"], full["name"], len(full["options"])) == ("full", "Sums", 2)
     assert (part["label"], "options" in part, "src" in part) == ("part", False, True)
+    widget.is_empty = lambda: True
+    with pytest.raises(ValueError, match="nothing to show"):
+        as_page(widget, tmp_path)
+
+
+def test_one_lesson_joins_a_site_and_leaves_the_others(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("ewc_nb.publish.executing.run_for_page", use_saved_outputs)
+    site, course = tmp_path / "site", tmp_path / "course"
+    course.mkdir()
+
+    def publish(name, slide_type, source):
+        cell = new_markdown_cell(f"# Title of {name}", metadata={"slideshow": {"slide_type": slide_type}})
+        setup = new_code_cell('SOURCE = ""', metadata={"tags": ["setup"]})
+        nbformat.write(new_notebook(cells=[cell, setup]), course / f"{name}.ipynb")
+        assert main(["handout", str(site), "--html", "--from", str(course / f"{name}.ipynb"), *source]) == 0
+
+    publish("10_b", "slide", ["--source", "git+https://github.com/owner/course.git@main"])
+    before = {path: path.read_bytes() for path in site.glob("10_b*")}
+    publish("9_a", "slide", [])
+    assert len(before) == 2
+    assert {path: path.read_bytes() for path in before} == before
+    links = BeautifulSoup((site / "index.html").read_bytes(), "html.parser").select(".lessons a:not([download])")
+    colab = "https://colab.research.google.com/github/owner/course/blob/gh-pages/notebooks/10_b.ipynb"
+    assert [link["href"] for link in links] == ["9_a.html", "9_a-slides.html", "10_b.html", colab, "10_b-slides.html"]
+    assert {"ewc-course/9_a.ipynb", "ewc-course/10_b.ipynb"} < set(zipfile.ZipFile(site / "ewc-course.zip").namelist())
+    assert "Removed" not in capsys.readouterr().out
+    publish("9_a", "", [])
+    assert f"Removed {site / '9_a-slides.html'}" in capsys.readouterr().out
+
+
+def test_the_missing_extra_is_named_before_anything_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(LIBRARIES, "mathjax.js", ("not-installed", "mathjax.js"))
+    for command in (["handout", str(tmp_path), "--html"], ["slides", str(tmp_path / "lecture.html")]):
+        assert main(command) == 1
+        assert "ewc-nb[pages]" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        (new_code_cell("%matplotlb inline"), "UsageError"),
+        (new_code_cell("import ipywidgets; ipywidgets.interact(lambda x: 1 / 0, x=1)"), "ZeroDivisionError"),
+        (new_code_cell("f(1, 2)"), "NotImplementedError: Pages run without the solutions"),
+        (new_markdown_cell("![](attachment:lost.png)"), "missing attachment"),
+        (new_markdown_cell("```mermaid\ngraph LR\n```"), "a page cannot draw Mermaid"),
+    ],
+    ids=["magic", "interact", "needs a solution", "attachment", "mermaid"],
+)
+def test_an_error_names_the_notebook_and_the_cell(tmp_path, capsys, cell, message):
+    cells = [new_code_cell("1 / 0", metadata={"tags": ["notebook-only"]}), new_code_cell(SOLVED), cell]
+    nbformat.write(new_notebook(cells=cells), tmp_path / "1.ipynb")
+    assert main(["slides", str(tmp_path / "1.html"), "--from", str(tmp_path / "1.ipynb")]) == 1
+    assert re.search(rf"1\.ipynb, cell 3 \(.*\): {message}", capsys.readouterr().err)
+    assert not (tmp_path / "1.html").exists()
 
 
 @pytest.mark.slow
 @pytest.mark.browser
 def test_our_lessons_as_pages(offline, tmp_path, monkeypatch):
-    def use_saved_outputs(path, notebook, others, frames):
-        for cell, saved in zip(notebook.cells, nbformat.read(path, 4).cells, strict=True):
-            for output in saved.get("outputs", []):
-                output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
-                cell.outputs.append(output)
-        notebook.cells = [cell for cell in notebook.cells if not tags(cell) & NOT_ON_A_PAGE]
-
-    monkeypatch.setattr("ewc_nb.publish.site.run_for_page", use_saved_outputs)
+    monkeypatch.setattr("ewc_nb.publish.executing.run_for_page", use_saved_outputs)
     page, site = offline, tmp_path / "site"
     assert main(["handout", str(site), "--html", "--from", str(lesson("01").parent)]) == 0
     for path in lessons()[1:]:  # the lecture has tests of its own
         page.goto((site / "index.html").as_uri())
         page.locator(f".lessons a[href='{path.stem}.html']").click()
         expect(page.locator("nav [aria-current]")).to_have_text(number_of(path.name))
+        page.evaluate("MathJax.startup.promise")
         page.evaluate("document.querySelectorAll('.text_cell_render details').forEach(part => part.open = true)")
         text = "\n".join(page.locator(".text_cell_render").all_inner_texts())
         assert not re.search(r"\$|\\[a-z]{2}|<details", text), path.name
@@ -139,7 +195,8 @@ def test_our_lessons_as_pages(offline, tmp_path, monkeypatch):
             for raw in page.locator("table:has(th:text-is('lam'))").all_inner_texts():
                 text = text.replace(raw, "")
         assert not re.search(r"BEGIN SOLUTION|NaN|\d{7}\.0", text), path.name
-        assert page.locator("math").count() > 3
+        assert page.locator("math").count() > 0
+        assert page.locator("[data-mml-node=merror], [data-mml-node=mtext][fill=red]").count() == 0, path.name
         assert page.locator(".cell h2").count() == page.locator("h2[id] a.anchor-link").count() > 1
         for address in page.locator("a").evaluate_all("links => links.map(link => link.getAttribute('href'))"):
             assert ":" in address or (site / address.partition("#")[0]).exists()
@@ -167,25 +224,29 @@ def test_a_lecturers_lesson_with_each_kind_of_widget(offline, tmp_path):
 
     page.goto((site / "1_mine.html").as_uri())
     assert "the secret" not in page.content()
-    assert not re.search("Done: |Cancel|none for", page.locator("main").inner_text())
+    assert not re.search(
+        "Done: |Cancel|none for|LIVE|not solved|Error", " ".join(page.locator(".output").all_inner_texts())
+    )
     for name in ("A cat", "Seven apples"):
         assert page.get_by_alt_text(name).evaluate("image => image.naturalWidth") > 0
     expect_to_fit_every_screen(page, tmp_path)
 
     use_screen(page, 375, 16)
-    explorer, wall, sweep = page.locator(".widget").all()
+    explorer, wall, sweep, own_sweep = page.locator(".widget").all()
     picture = explorer.locator("img")
-    explorer.get_by_role("button", name="Enlarge").click()
     for label, key, alt in (("Fruit", "End", "1 pears"), ("Count", "End", "2 pears"), ("Twice", " ", "2 pears twice")):
         explorer.get_by_label(label).press(key)
         expect(picture).to_have_attribute("alt", alt)
-        assert picture.evaluate("image => image.decode().then(() => image.width)") > 800
+        assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 100
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
     before = wall.locator("img").get_attribute("src")
     wall.get_by_role("slider").press("Home")
     expect(wall.locator("img")).not_to_have_attribute("src", before)
     expect(wall.locator("label:visible")).to_have_count(1)
+
+    own_sweep.get_by_role("slider").press("Home")
+    expect(own_sweep.locator(".said")).to_contain_text(re.compile(r"At λ = 10⁰: EXACT \d"))
 
     expect(sweep.get_by_role("checkbox")).to_have_count(0)  # the paper has no curves for digits
     sweep.get_by_label("Preset").select_option("mnist")

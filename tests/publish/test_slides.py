@@ -9,9 +9,8 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from ewc_nb.cli import main
-from ewc_nb.publish.typesetting import deck_page
 from helpers import ROOT, lesson
-from running import outputs_of
+from running import outputs_of, use_saved_outputs
 
 QUESTION = """# Question 1
 from ewc_nb.course import Question, dropdown, explore, plot_bars, slider
@@ -34,25 +33,27 @@ def open_offline(page, file):
     page.on("request", lambda request: request.url.startswith(("data:", file.as_uri())) or faults.append(request.url))
     page.reload()
     page.wait_for_selector(".reveal.ready")
+    page.evaluate("MathJax.startup.promise")
     return faults
 
 
 @pytest.mark.slow
 @pytest.mark.browser
-def test_each_step_of_the_saved_lecture_fits_the_screen_and_answers_come_after_questions(page, tmp_path):
+def test_each_step_of_the_lecture_fits_the_screen_and_answers_follow_questions(page, tmp_path, monkeypatch):
     file = tmp_path / "lecture.html"
-    file.write_text(deck_page("Lecture", nbformat.read(lesson("00"), 4)), "utf-8")
+    monkeypatch.setattr("ewc_nb.publish.executing.run_for_page", use_saved_outputs)
+    assert main(["slides", str(file)]) == 0
     faults = open_offline(page, file)
-    shown = page.locator("section:visible")
+    shown = page.locator("section section:visible")
     kinds = []
-    for number in range(page.locator("section").count()):
-        expect(page.locator("section").nth(number)).to_be_visible()
+    for number in range(page.locator("section section").count()):
+        expect(page.locator("section section").nth(number)).to_be_visible()
         expect(shown).to_have_count(1)
         page.screenshot(path=tmp_path / f"{number + 1:02}.png")
         assert shown.evaluate("slide => [slide.scrollWidth, slide.scrollHeight]") == [1280, 720]
         assert shown.evaluate(SMALLEST_TYPE) >= 26
         assert not any(sign in shown.inner_text() for sign in ("$", "\\", "ewc_nb", "Reveal"))
-        kinds.append(shown.get_attribute("class").split()[0])
+        kinds.append(shown.locator("> div").get_attribute("class").split()[0])
         if kinds[-1] in ("answers", "shows"):
             assert shown.locator("img").bounding_box()["height"] > 350
         else:
@@ -68,7 +69,7 @@ def test_each_step_of_the_saved_lecture_fits_the_screen_and_answers_come_after_q
 @pytest.mark.browser
 def test_a_lecturers_own_slides_are_one_file_that_works_by_the_keyboard(page, tmp_path):
     cells = [
-        new_markdown_cell("# Fruit\n\n![A dot](dot.png) See [the next lesson](02_next.ipynb)."),
+        new_markdown_cell("# Fruit\n\n![A dot](./dot.png) See [the next lesson](02_next.ipynb)."),
         new_code_cell(QUESTION, metadata={"tags": ["question"]}),
         new_code_cell("print('shown' + ' code')"),
     ]
@@ -81,7 +82,7 @@ def test_a_lecturers_own_slides_are_one_file_that_works_by_the_keyboard(page, tm
     assert list(file.parent.iterdir()) == [file]
 
     faults = open_offline(page, file)
-    shown = page.locator("section:visible")
+    shown = page.locator("section section:visible")
     assert shown.locator("img").evaluate("image => image.naturalWidth") == 9
     assert shown.locator("a[href$='.html']").count() == 0
     for key in ("PageDown", "Escape", "o"):  # the last two would open reveal.js's overview of all the slides
@@ -106,13 +107,50 @@ def test_a_lecturers_own_slides_are_one_file_that_works_by_the_keyboard(page, tm
     assert faults == []
 
 
+@pytest.mark.slow
+@pytest.mark.browser
+def test_slide_types_and_a_question_with_no_figure_and_no_tag(page, tmp_path):
+    question = 'from ewc_nb.course import Question\nQuestion("Is $x$ odd?", ["No.", "Yes."], "B", "Count.")'
+    cells = [
+        (new_markdown_cell(r"Skipped $\newcommand{\macro}{z}$"), "skip"),
+        (new_markdown_cell(r"One $\macro$"), "slide"),
+        (new_code_cell("unseen = 'Two'"), "skip"),
+        (new_code_cell("print(unseen)"), ""),
+        (new_markdown_cell("Wait for hands"), "notes"),
+        (new_markdown_cell("Three"), "fragment"),
+        (new_markdown_cell("Four"), "subslide"),
+        (new_code_cell(question), "-"),
+        (new_markdown_cell("Five"), ""),
+        (new_markdown_cell("Six"), ""),
+    ]
+    for cell, slide_type in cells:
+        cell.metadata.slideshow = {"slide_type": slide_type}
+    nbformat.write(new_notebook(cells=[cell for cell, _ in cells]), tmp_path / "talk.ipynb")
+    assert main(["slides", str(tmp_path / "talk.html"), "--from", str(tmp_path / "talk.ipynb")]) == 0
+    faults = open_offline(page, tmp_path / "talk.html")
+    with page.expect_popup() as speaker:
+        page.keyboard.press("s")
+    expect(speaker.value.locator(".speaker-controls-notes")).to_contain_text("Wait for hands", timeout=180_000)
+    speaker.value.close()
+    assert page.locator(".slides math").all_text_contents() == ["z", "x"]
+    projected = []
+    for _ in range(7):
+        page.wait_for_function("!document.getAnimations().length")
+        projected.append(re.findall(r"\w{3,}", page.locator(".slides").inner_text()))
+        page.keyboard.press("PageDown")
+    first = ["One", "print", "unseen", "Two"]
+    steps = [first, [*first, "Three"], ["Four"], ["Question", "odd", "Yes"], ["Yes", "Count"], ["Five"], ["Six"]]
+    assert projected == steps
+    assert faults == []
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["mine.html"], "holds no slides of ours"),
         (["slides"], "such as lecture.html"),
         (["new.html", "--from", "nowhere"], "There is no nowhere"),
-        (["new.html", "--from", "."], "the tag `question`"),
+        (["new.html", "--from", "."], "has a Question or a slide type"),
     ],
 )
 def test_the_command_refuses_before_it_runs_anything(tmp_path, monkeypatch, capsys, arguments, message):

@@ -11,6 +11,9 @@ addEventListener("keydown", event => {
   }
 }, true);
 
+for (const slide of document.querySelectorAll("section")) slide.tabIndex = -1;
+for (const link of document.querySelectorAll("a[href^='data:']")) link.download = "";  // a browser opens no such link
+
 Reveal.on("slidechanged", leaveControl);
 Reveal.initialize({
   width: 1280,
@@ -22,6 +25,8 @@ Reveal.initialize({
   transition: "none",
   controls: false,
   slideNumber: "c/t",
+  navigationMode: "linear",  // the arrows leave out no sub-slide
+  plugins: [RevealNotes],  // S opens the speaker's view
   hash: true,  // a reload stays on its slide
   overview: false,  // it would show the answers
   scrollActivationWidth: null,  // and so would the scrolling view of a narrow window
