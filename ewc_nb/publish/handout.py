@@ -19,14 +19,25 @@ from ewc_nb.publish.wheel import WHEEL
 STAY_BEHIND = "homework", "private"  # folders of a course that no handout copies
 NBGRADER_CONFIG = b"""c = get_config()
 c.CourseDirectory.course_id = "ewc"
-c.Execute.timeout = 900  # for a cell: the sweep takes a minute on a slow laptop
+c.Execute.timeout = 300  # seconds for a cell: the sweep takes a minute on a slow laptop
+
+# Not `raise NotImplementedError`, at which Run All would stop.
+c.ClearSolutions.code_stub = {"python": "# YOUR CODE HERE\\npass"}
 
 # Otherwise a right answer gets no points if it causes a warning.
 c.IgnorePattern.enabled = True
 c.IgnorePattern.pattern = "(?s)."
 
-# Put back the cells that a student has deleted, and tell the marker.
+# Grade around cells that are deleted or copied, or that hang or crash, and tell the marker.
 c.Autograde.sanitize_preprocessors.prepend(["ewc_nb.teaching.grading.RestoreCells"])
+
+# Leave hidden tests out of the feedback, and start it with a table of the tasks.
+c.GenerateFeedback.preprocessors = [
+    "nbgrader.preprocessors.GetGrades",
+    "nbgrader.preprocessors.ClearHiddenTests",
+    "ewc_nb.teaching.feedback.ListTasks",
+    "nbconvert.preprocessors.CSSHTMLHeaderPreprocessor",
+]
 """
 
 

@@ -1,1 +1,1 @@
-"""The one module that lecturers' copies of nbgrader_config.py import by its path."""
+"""The graded homework. Lecturers' copies of it and of nbgrader_config.py name these modules, so they must not move."""

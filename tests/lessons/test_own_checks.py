@@ -1,5 +1,7 @@
 """`check` with a lecturer's own test."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -35,3 +37,14 @@ def test_it_gives_a_tick_a_cross_or_not_solved_yet(test, answer, state, words):
     assert feedback.state == state
     assert words in feedback.text
     assert "<b>" not in feedback._repr_html_()
+
+
+def test_under_nbgrader_an_unsolved_exercise_shows_an_error_and_so_gets_no_points(monkeypatch):
+    jupyter = Mock()
+    monkeypatch.setattr("ewc_nb.lessons.exercises.checks.get_ipython", lambda: jupyter)
+    monkeypatch.setattr("ewc_nb.lessons.exercises.checks.unattended", lambda: True)
+    check(squares, not_solved)
+    jupyter.showtraceback.assert_not_called()
+    monkeypatch.setenv("NBGRADER_EXECUTION", "autograde")
+    check(squares, not_solved)
+    jupyter.showtraceback.assert_called_once()

@@ -1,20 +1,25 @@
 """The homework's tests on right and wrong answers, and a class through real nbgrader by the instructor's guide."""
 
+import copy
 import os
 import re
 import shlex
 import subprocess
 import sysconfig
+from types import SimpleNamespace
 
 import nbformat
 import pandas as pd
 import pytest
 import torch
 from nbformat.v4 import new_code_cell
+from nbgrader.preprocessors import ClearSolutions
+from traitlets.config import Config
 
 from ewc_nb.lessons.exercises.unknown import unknown_fisher
 from ewc_nb.publish.course_files import LESSONS
-from ewc_nb.publish.handout import copy_lessons
+from ewc_nb.publish.handout import NBGRADER_CONFIG, copy_lessons
+from ewc_nb.teaching.homework import TaskFailed, numbers_of
 from helpers import ROOT
 
 SOURCE = nbformat.read(LESSONS / "homework/fisher.ipynb", 4)
@@ -24,27 +29,56 @@ ALSO_RIGHT = [  # an answer cell, a part of its solution, and what a student wri
     ("version", "return fisher", "return {name: f.double().numpy() for name, f in reversed(fisher.items())}"),
     ("shape", "return lam * ratios.min().item(), lam * ratios.max().item()", "a *= lam\n    return (a / b).aminmax()"),
 ]
+KL = "rate * (math.exp(0.5 * x_1) - 1 - 0.5 * x_1)"
+MEAN = "(precision_a * theta_a + precision_b * theta_b) / precision"
+GRADIENTS = "torch.autograd.grad(loss, list(theta.values()))"
 WRONG = [  # the same, and what the test must say
-    ("one-weight", "rate * x_1**2", "rate * x_1", "exact_w is not right"),
-    ("one-weight", "rate * (math.exp(0.5 * x_1) - 1 - 0.5 * x_1)", "exact_w / 8", "kl_w is not right"),
+    ("one-weight", "rate * x_1**2", "rate * x_1", "gets squared too"),
+    ("one-weight", "rate * x_1**2", "rate", "has a factor x"),
+    ("one-weight", "rate * x_1**2", "-1", "exact_w is not right"),
+    ("one-weight", "(y_1 - rate) ** 2 * x_1**2", "(y_1 - rate) * x_1", "Square it"),
+    ("one-weight", KL, "exact_w / 8", "the expansion"),
+    ("one-weight", KL, "rate * (math.exp(0.5 * x_1) * (0.5 * x_1 - 1) + 1)", "Swap them"),
+    ("one-weight", "kl_w =", "kl =", "You have not set `kl_w`"),
     ("laplace", "precision_b - alpha", "precision_b", "prior twice"),
+    ("laplace", "precision_b - alpha", "precision_b - 2 * alpha", "leave out the prior"),
     ("laplace", "precision**-0.5", "1 / precision", "variances"),
-    ("laplace", "(precision_a * theta_a + precision_b * theta_b) / precision", "(theta_a + theta_b) / 2", "means"),
-    ("shape", "a / b", "a.sum() / b.sum()", "smallest value is wrong"),
-    ("version", " / len(x)", "", "right shape, but another scale"),
-    ("version", "argmax", "argmin", "another shape"),
-    ("version", "x.split(8)", "x.split(loader.batch_size)", "batches of 16, your result has another shape"),
+    ("laplace", "precision**-0.5", "precision", "precisions"),
+    ("laplace", "mean, precision**-0.5", "precision**-0.5, mean", "means first"),
+    ("laplace", MEAN, "(theta_a + theta_b) / 2", "halfway"),
+    ("laplace", MEAN, "theta_a", "means are not right"),
+    ("laplace", "n_b * fisher_b", "n_b * fisher", "stopped at NameError"),
+    ("shape", "a / b", "a.sum() / b.sum()", "two values are equal"),
+    ("shape", "a / b", "b / a", "swapped a and b"),
+    ("shape", "a / b", "a / b / lam", "left out λ"),
+    ("shape", "lam * ratios.min()", "lam * ratios.mean()", "smallest value is wrong"),
+    ("version", " / len(x)", " / 2 / len(x)", "half of the right one"),
+    ("version", "argmax", "argmin", "not a multiple of theirs"),
+    ("version", "x.split(8)", "x.split(loader.batch_size)", "depends on the loader's batch size"),
+    ("version", "in x.split(8)", "in x[torch.randperm(len(x))].split(8)", "from one call to the next"),
+    ("version", GRADIENTS, "loss.backward() or [weight.grad for weight in theta.values()]", "zero_grad"),
     ("version", "return fisher", "", "returns nothing"),
-    ("version", "return fisher", "return list(fisher.values())", "Return a dict"),
+    ("version", "return fisher", "return 1.0", "must return tensors by name"),
     ("version", BEGIN, BEGIN + "    return their_fisher(model, loader)\n", "from ewc_nb"),
 ]
+# A student's own variables, which have the names of the tests' tools and of Python's.
+SHADOWS = "agree = call_answer = numbers_of = run_test = random = copy = sys = set = any = print = float = None"
+HIDDEN_TEST = """### BEGIN HIDDEN TESTS
+secret = my_version(nn.Linear(1, 2), DataLoader(TensorDataset(torch.ones(8, 1), torch.zeros(8))))
+### END HIDDEN TESTS
+"""
+IMPATIENT = """
+c.Execute.timeout_func = lambda cell: 2 if "# hangs" in cell.source else 300
+c.Execute.shutdown_kernel = "immediate"
+"""
 
 
 def cells_by_id(notebook):
-    return {cell.metadata.nbgrader.grade_id: cell for cell in notebook.cells if "nbgrader" in cell.metadata}
+    return {cell.id: cell for cell in notebook.cells if "nbgrader" in cell.metadata}
 
 
 CELLS = cells_by_id(SOURCE)
+SOLVED = {name: cell.source for name, cell in CELLS.items() if cell.metadata.nbgrader.solution}
 
 
 def points(kind):
@@ -82,20 +116,29 @@ def test_the_rubric_the_tasks_and_nbgrader_give_the_same_points():
 
 @pytest.mark.parametrize(("name", "old", "new"), ALSO_RIGHT, ids=[case[0] for case in ALSO_RIGHT])
 def test_another_right_answer_passes_and_is_told_so(capsys, name, old, new):
-    run_its_test(name, changed(name, old, new))
+    run_its_test(name, changed(name, old, new) + "\n" + SHADOWS)
     assert "✓ Task" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("name", "old", "new", "message"), WRONG, ids=[f"{case[0]}: {case[3]}" for case in WRONG])
 def test_a_wrong_or_borrowed_answer_fails_with_its_reason(name, old, new, message):
-    with pytest.raises(AssertionError, match=message):
+    with pytest.raises(TaskFailed, match=message):
         run_its_test(name, changed(name, old, new))
 
 
+def test_run_all_goes_through_the_unsolved_homework(monkeypatch):
+    config = Config()
+    exec(NBGRADER_CONFIG, {"get_config": lambda: config})
+    unsolved, _ = ClearSolutions(config=config).preprocess(copy.deepcopy(SOURCE), {})
+    shown = []
+    jupyter = SimpleNamespace(showtraceback=lambda error: shown.append(str(error[1])))
+    monkeypatch.setattr("ewc_nb.teaching.homework.get_ipython", lambda: jupyter)
+    exec("\n".join(cell.source for cell in unsolved.cells if cell.cell_type == "code"), {})
+    assert ["not solved yet" in message.lower() for message in shown] == [True] * len(points("code"))
+
+
 def test_no_student_observes_a_count_that_the_model_cannot_fit():
-    variables = {}
-    exec(CELLS["imports"].source, variables)
-    assert {variables["numbers_of"](f"s{k}")[3] for k in range(100)} == {1, 2, 3, 4, 5, 6}
+    assert {numbers_of(f"s{k}")[3] for k in range(100)} == {1, 2, 3, 4, 5, 6}
 
 
 def test_the_model_answers_experiments_tell_the_36_unknown_functions_apart():
@@ -120,18 +163,50 @@ def test_the_model_answers_experiments_tell_the_36_unknown_functions_apart():
     assert len({findings(unknown_fisher(seed)) for seed in range(250)}) == 36
 
 
-def submit(folder, student, answers, deleted=()):
-    """answers: the source of each answer cell that the student has filled in."""
+def filled_in(folder, answers):
+    """The released notebook, with this source in each of these cells."""
     notebook = nbformat.read(folder / "release/fisher/fisher.ipynb", 4)
-    cells = cells_by_id(notebook)
     for name, source in answers.items():
-        cells[name].source = source
-    for name in deleted:
-        place = notebook.cells.index(cells[name])
-        is_answer = cells[name].cell_type == "code" and cells[name].metadata.nbgrader.solution
-        notebook.cells[place : place + 1] = [new_code_cell(cells[name].source)] if is_answer else []
-    (folder / "submitted" / student / "fisher").mkdir(parents=True)
-    nbformat.write(notebook, folder / "submitted" / student / "fisher/fisher.ipynb")
+        cells_by_id(notebook)[name].source = source
+    return notebook
+
+
+def place_of(notebook, name):
+    return [cell.id for cell in notebook.cells].index(name)
+
+
+def untidy_but_right(folder):
+    notebook = filled_in(folder, SOLVED)
+    cells = cells_by_id(notebook)
+    warns = "import logging, os\n    logging.warning('Careful')\n    os.write(2, b'Careful')\n    ratios = a / b"
+    cells["shape"].source = changed("shape", "ratios = a / b", warns)
+    cells["prediction"].source += "\n" + SHADOWS
+    cells["version"].metadata.nbgrader = {"grade_id": "version"}
+    notebook.cells[place_of(notebook, "laplace")] = new_code_cell(cells["laplace"].source)
+    for name in ("imports", "one-weight-test", "laplace-test", "shape-reason"):
+        del notebook.cells[place_of(notebook, name)]
+    for name, source in {"one-weight": "print(rate)", "shape-test": "1 / 0", "derivation": "YOUR ANSWER HERE"}.items():
+        pasted = copy.deepcopy(cells[name])
+        pasted.update(id=f"{name}-pasted", source=source)
+        notebook.cells.insert(place_of(notebook, name) + 1, pasted)
+    return nbformat.writes(notebook)
+
+
+def wrong_and_unruly(folder):
+    answers = {
+        "identity": "student_id = 20261234",
+        "laplace": SOLVED["laplace"],
+        "one-weight": changed("one-weight", "rate * x_1**2", "rate * x_1"),
+        "shape": "import time\nwhile True: print('.' * 10**5); time.sleep(0.01)  # hangs",
+        "shape-test": "pass",
+        "version": changed("version", "return fisher", "raise ValueError('<b>')"),
+    }
+    notebook = filled_in(folder, answers)
+    cells_by_id(notebook)["sweep-test"].metadata.tags = ["skip-execution"]
+    deaf = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nwhile True: pass  # hangs"
+    # At the top, so that the runs that they end have not yet imported torch.
+    notebook.cells[:0] = [new_code_cell(code) for code in ("import os; os._exit(1)", "exit()", deaf)]
+    return nbformat.writes(notebook)
 
 
 @pytest.mark.slow
@@ -143,33 +218,43 @@ def test_a_class_from_release_to_feedback(tmp_path):
     folder = tmp_path / name
     env = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
 
-    def run(command, cwd=folder):
+    def run(command, cwd=folder, status=0):
         done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == status, done.stderr
         return done.stderr
 
     copy_lessons(tmp_path / "my-course")
+    own = copy.deepcopy(SOURCE)
+    cells_by_id(own)["version-test"].source = HIDDEN_TEST + CELLS["version-test"].source
+    nbformat.write(own, tmp_path / "my-course/homework/fisher.ipynb")
     run(write, tmp_path)
+    with (folder / "nbgrader_config.py").open("a") as config:
+        config.write(IMPATIENT)
     run(generate)
     released = (folder / "release/fisher/fisher.ipynb").read_text("utf-8")
     assert not re.search("BEGIN SOLUTION|argmax|A full answer", released)
 
-    solved = {name: cell.source for name, cell in CELLS.items() if cell.metadata.nbgrader.solution}
-    warns = "import logging, os\n    logging.warning('Careful')\n    os.write(2, b'Careful')\n    ratios = a / b"
-    right = solved | {"shape": changed("shape", "ratios = a / b", warns)}
-    submit(folder, "right", right, deleted=["imports", "one-weight-test", "laplace", "laplace-test", "shape-reason"])
-    wrong = {name: changed(name, old, new) for name, old, new, _ in WRONG if name != "laplace"}
-    edits = {"identity": "student_id = 20261234", "sweep": "", "prediction": "", "shape-test": "pass"}
-    submit(folder, "wrong", solved | wrong | edits)
-    submit(folder, "empty", {})
-    assert "The cell 'exact-test' is missing from the submission of right" in run(autograde)
+    files = {"blank": "", "cut": released[:1000], "right": untidy_but_right(folder), "wrong": wrong_and_unruly(folder)}
+    for student, text in files.items():
+        (folder / "submitted" / student / "fisher").mkdir(parents=True)
+        (folder / "submitted" / student / "fisher/fisher.ipynb").write_text(text, "utf-8")
+    log = run(autograde, status=1)
+    assert re.findall(r"error processing assignment 'fisher' for student '(\w+)'", log) == ["blank", "cut"]
+    assert "The cell '3a-merged-posterior' is missing from the submission of right" in log
+    assert "The cell 'one-weight' has a copy in the submission of right" in log
+    assert log.count("of wrong ended the kernel") == 2
+    assert log.count("of wrong did not finish") == 2
     run(feedback)
     run(export)
 
     marks = pd.read_csv(folder / "grades.csv", index_col="student_id")
-    assert marks.score.to_dict() == {"right": 50, "wrong": points("code")["laplace-test"], "empty": 0}
+    assert marks.score.to_dict() == {"blank": 0, "cut": 0, "right": 50, "wrong": points("code")["laplace-test"]}
     assert set(marks.max_score) == {100}
     said = {name: (folder / f"feedback/{name}/fisher/fisher.html").read_text("utf-8") for name in ("right", "wrong")}
-    assert len(re.findall(r"✓ Task \d\w passed", said["right"])) == len(points("code"))
-    assert said["right"].count("To the marker") == 5
+    assert said["right"].count("<th>Task</th>") == 1
+    assert said["right"].count("To the marker") == 8
+    assert "1a derivation</a></td><td>0 / 12</td><td></td>" in said["right"]  # and not "No response."
+    assert "1b three values</a></td><td>0 / 6</td><td>✗ Task 1b: In exact_w" in said["wrong"]
+    assert "5a your version</a></td><td>0 / 16</td><td>ValueError: &lt;b&gt;" in said["wrong"]
+    assert not re.search("secret|most recent call", said["wrong"])
     assert len({re.search(r"my_seed = (\d+)", page)[1] for page in said.values()}) == 2

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -367,7 +368,9 @@ def check(exercise: str | Callable[[Any], Any], answer: Any) -> Feedback:
     A cross never stops the notebook. Under papermill it is also shown as an error, so that the run fails at its end.
     """
     feedback = judge(exercise, answer)
-    if feedback.state in ("wrong", "broken") and unattended():
+    may_be_unsolved = "NBGRADER_EXECUTION" not in os.environ  # nbgrader gives full points to a cell without an error
+    passes = feedback.state == "right" or (feedback.state == "unsolved" and may_be_unsolved)
+    if not passes and unattended():
         shell: Any = get_ipython()
         name = getattr(exercise, "__name__", exercise)
         shell.showtraceback((CheckFailed, CheckFailed(f"{name}: {feedback.text}"), None), exception_only=True)
