@@ -48,6 +48,18 @@ def block_of(name: str) -> str:
     return numbered[0] if numbered else name.rpartition(".")[0] or name
 
 
+def what_differs(names: list[str]) -> list[str]:
+    """If the names are too long for a figure, each without the first and last parts that all of them share."""
+    if len(names) == 1 or max(map(len, names)) <= LONGEST_NAME:
+        return names
+    parts = [name.split(".") for name in names]
+    for end in (0, -1):
+        while len({part[end] for part in parts}) == 1 and min(map(len, parts)) > 1:
+            for part in parts:
+                part.pop(end)
+    return [".".join(part) for part in parts]
+
+
 def name_rows(axes: Sequence[Axes], names: list[str]) -> None:
     """Shade every other block of tensors. Name each tensor, or else the blocks that there is room for."""
     blocks = []
@@ -69,7 +81,7 @@ def name_rows(axes: Sequence[Axes], names: list[str]) -> None:
             middle = (start + end - 1) / 2
             if all(abs(middle - taken) >= len(names) / (1.3 * MOST_NAMES) for taken in labels):
                 labels[middle] = block
-    axes[0].set_yticks(list(labels), [verbatim(label) for label in labels.values()], fontsize=9)
+    axes[0].set_yticks(list(labels), [verbatim(label) for label in what_differs(list(labels.values()))], fontsize=9)
     axes[0].set_ylim(len(names) - 0.5, -0.5)
     for ax in axes[1:]:
         ax.set(ylim=axes[0].get_ylim(), yticks=[])
@@ -87,7 +99,7 @@ def draw_ratios(ax: Axes, comparison: Comparison, size: float) -> None:
     ax.axvline(comparison.trace_ratio, color=DARK, linestyle="--", linewidth=1)
     rows = np.arange(len(ratios))
     for marker, chosen in {"o": (low <= ratios) & (ratios <= high), "<": ratios < low, ">": ratios > high}.items():
-        style = {"color": DARK if marker == "o" else GREY, "markersize": size, "markeredgewidth": 0}
+        style: dict[str, Any] = {"color": DARK, "markersize": size, "markeredgewidth": 0}
         ax.plot(ratios[chosen].clip(low, high), rows[chosen], marker, clip_on=False, in_layout=False, **style)
     ax.tick_params("x", which="both", labelsize=9)
     if high > 15 * low:
@@ -125,11 +137,11 @@ def plot_layers(comparison: Comparison, a: str, b: str) -> Figure:
     fig.suptitle(verdict(comparison, verbatim(a), verbatim(b)), fontsize=11)
 
     edges = np.arange(len(layers) + 1) - 0.5
-    bars: dict[str, Any] = {"orientation": "horizontal", "fill": True}
 
     def draw_bars(ax: Axes, values: Any, color: str, offset: float = 0, height: float = 0.7) -> Any:
         if len(layers) > MOST_NAMES:  # one artist, since hundreds of rectangles are slow to draw
-            return ax.stairs(values.fillna(0), edges, color=color, alpha=0.7 if offset else 1, **bars)
+            filled = offset <= 0  # the second of two series is an outline over the first
+            return ax.stairs(values.fillna(0), edges, color=color, orientation="horizontal", fill=filled)
         return ax.barh(rows + offset, values.fillna(0), height, color=color)
 
     colour_a, colour_b = colours_of(a, b)
@@ -203,7 +215,7 @@ def draw_cloud(
         ax.plot(ends, ends / trace_ratio, "--", color=DARK, linewidth=1, label=label)
     if len(rings):
         ax.plot(*rings.T, "o", color=DARK, markerfacecolor="none", label="differ most")
-    corner = "upper left" if np.median(points[0] / points[1]) >= 1 else "lower right"
+    corner: Any = "upper left" if np.median(points[0] / points[1]) >= 1 else "lower right"
     ax.legend(frameon=False, loc=corner, handlelength=1.4, borderaxespad=0.1, fontsize=9)
 
 
@@ -224,16 +236,17 @@ def draw_shares(axes: Sequence[Axes], shares: Sequence[Any], a: str, b: str, of:
 
     The scale is logarithmic where a few large shares would leave all the others white.
     """
+    image = {"interpolation": "nearest", "zorder": 3, **image}  # over the frame, which would hide the first row
     positive = np.concatenate([share[share > 0] for share in shares])
     low, middle, high = np.quantile(positive, [0.02, 0.5, 1]) if len(positive) else (1, 1, 1)
     logarithmic = high > 30 * middle
     scale: dict[str, Any] = {"norm": LogNorm(max(low, high / 1e6), high)} if logarithmic else {"vmin": 0, "vmax": high}
     for ax, share, name, colour in zip(axes, shares, (a, b), colours_of(a, b), strict=False):
-        drawn = ax.imshow(share, "Purples", interpolation="nearest", **scale, **image)
+        drawn = ax.imshow(share, "Purples", **scale, **image)
         ax.set_facecolor(ZERO)
         ax.set_title(textwrap.fill(verbatim(name), 18), fontsize=10, color=colour)
     label = f"{of} (grey: 0)" if logarithmic and any((share == 0).any() for share in shares) else of
-    bar = Colorbar(axes[0].inset_axes((0, -0.37, 2.06, 0.07)), drawn, orientation="horizontal", label=label)
+    bar = Colorbar(axes[0].inset_axes((0, -0.37, 1.75, 0.07)), drawn, orientation="horizontal", label=label)
     if logarithmic:
         log_axis(bar.ax.xaxis, most=4)
         bar.ax.minorticks_off()
@@ -244,7 +257,7 @@ def draw_shares(axes: Sequence[Axes], shares: Sequence[Any], a: str, b: str, of:
     difference = shares[0] - shares[1]
     # The few largest differences are cut off, or all the others would be white. Rounding errors do stay white.
     limit = max(np.quantile(np.abs(difference), 0.995), np.abs(difference).max() / 20, high * ROUNDING)
-    drawn = axes[2].imshow(difference, "RdBu", vmin=-limit, vmax=limit, interpolation="nearest", **image)
+    drawn = axes[2].imshow(difference, "RdBu", vmin=-limit, vmax=limit, **image)
     axes[2].set_title("first − second", fontsize=10)
     bar = Colorbar(axes[2].inset_axes((0, -0.37, 1, 0.07)), drawn, orientation="horizontal", label="percentage points")
     bar.set_ticks(

@@ -22,6 +22,7 @@ from ewc_nb.course import (
 from ewc_nb.experiments.snapshots import drift_on_next_task
 from ewc_nb.lessons.comparison import PIECE, heat_map, sample_pairs
 from ewc_nb.lessons.plots.parameters import entries, plot_pixels
+from ewc_nb.lessons.widgets.fishers import Views
 from helpers import TINY, assert_same
 
 SHAPES = {"scale": (), "bias": (7,), "token": (1, 1, 5), "conv": (4, 3, 2, 2), "embedding": (PIECE // 50, 130)}
@@ -104,6 +105,14 @@ def test_the_explorer_names_the_tensor_and_the_weights_that_differ():
         explorer.controls["layer"].value = layer
         explorer.check()
         assert "Every weight has the same share" in printed(explorer)
+
+
+def test_long_names_keep_the_parts_that_tell_them_apart():
+    name = "base_model.model.transformer.h.{}.attn.c_attn.lora_{}.default.weight"
+    fisher = {name.format(block, matrix): torch.ones(2) for block in (0, 1) for matrix in "AB"}
+    figure = Views({"a": fisher}).whole_model("a", "a")
+    labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    assert labels == [f"{block}.attn.c_attn.lora_{matrix}" for block in (0, 1) for matrix in "AB"]
 
 
 def test_a_heat_map_keeps_each_entry_in_its_place():
