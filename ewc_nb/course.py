@@ -34,6 +34,7 @@ from ewc_nb.lessons.plots.fisher import (
     plot_matrices,
     plot_parabolas,
     plot_probabilities,
+    plot_squares,
 )
 from ewc_nb.lessons.plots.language import plot_passages, plot_trade_off
 from ewc_nb.lessons.plots.parameters import plot_agreement, plot_carriers, plot_scatter

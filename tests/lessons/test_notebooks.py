@@ -142,8 +142,12 @@ ewc_nb.{target} = broken"""
 
 @pytest.mark.slow
 @pytest.mark.data
-def test_the_explorer_on_a_convolutional_network(tmp_path):
-    assert verdicts(execute(lesson("04"), tmp_path, preset="cifar10-small")) == {"✓"}
+@pytest.mark.parametrize("number", ["03", "04"])
+def test_the_claims_hold_on_the_other_preset_that_a_lesson_offers(number, tmp_path):
+    notebook = with_claims(lesson(number), solutions=True)
+    no_progress_bar = "import ewc_nb.engine.diagonal\newc_nb.engine.diagonal.SECONDS_BEFORE_PROGRESS = 1e6"
+    notebook.cells.insert(1, nbformat.v4.new_code_cell(no_progress_bar))  # a slow machine would show one, on stderr
+    assert_solved(execute(notebook, tmp_path, preset="mnist", seed=0, device="cpu"))
 
 
 @pytest.mark.slow

@@ -150,6 +150,33 @@ def plot_matrices(matrices: Mapping[str, Tensor], layers: Sequence[int]) -> Figu
 
 
 @plot_function
+def plot_squares(
+    images: Tensor, classes: Sequence[object], p: Tensor, squares: Tensor, factors: Tensor, title: str = ""
+) -> Figure:
+    """Under each image, a bar for each class's squared gradient. The bars that an estimator uses are purple.
+
+    images: (n, ...), the examples.
+    classes: the names of the C classes.
+    p: (n, C), the model's probabilities.
+    squares: (n, C), the squared gradients, summed over the weights.
+    factors: (n, C), what the estimator multiplies each square by.
+    """
+    fig, (pictures, charts) = figure(len(images), 2, height=3.9, sharey="row", height_ratios=[1, 2.8])
+    fig.set_label(f"Under each of {len(images)} images, a bar for each class's squared gradient. {title}")
+    fig.suptitle(title)
+    for i, (picture, chart) in enumerate(zip(pictures, charts, strict=True)):
+        picture.imshow(as_image(images[i]))
+        picture.set_axis_off()
+        used = factors[i].tolist()
+        names = [f"y = {name}\np = {share:.2f}" for name, share in zip(classes, p[i].tolist(), strict=True)]
+        bars = chart.bar(names, squares[i].tolist(), color=[OLD if factor else "#cccccc" for factor in used])
+        chart.bar_label(bars, [f"× {factor:.2f}" if factor else "" for factor in used])
+        chart.tick_params("x", labelsize=9)
+    charts[0].set(ylabel="g(x, y)², summed\nover the weights", ylim=(0, 1.15 * squares.max().item()))
+    return fig
+
+
+@plot_function
 def plot_gradient_grid(
     name: str,
     images: Tensor,
