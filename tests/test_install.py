@@ -98,7 +98,7 @@ def test_colabs_versions_and_the_setup_cell(source, tmp_path):
     }
     check_lesson(inside, tmp_path / lesson("00").name)  # the lecture has every kind of widget
     assert inside("python", "-c", "import ipywidgets; print(ipywidgets.__version__)") == "7.7.1\n"
-    inside("pytest", source / "tests/widgets", source / "tests/teaching/test_running.py", "-m", "not slow")
+    inside("pytest", source / "tests/lessons/widgets", source / "tests/publish/test_running.py", "-m", "not slow")
 
 
 @pytest.mark.conda
