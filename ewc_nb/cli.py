@@ -105,6 +105,8 @@ def run_handout(args: argparse.Namespace) -> None:
     if args.homework and args.html:
         raise ValueError("Choose --homework or --html. The homework's folder holds solutions, and is no site.")
     course = chosen_course(args)
+    if course.resolve().is_relative_to(args.folder.resolve()):
+        raise ValueError(f"Nothing was written. {args.folder} holds the lessons themselves. Name another folder.")
     if args.homework:
         outcome, notes = write_homework(args.folder, course, args.source)
     else:

@@ -11,7 +11,6 @@ import nbformat
 from ewc_nb.publish.course_files import tags
 from ewc_nb.publish.executing import NOT_ON_A_PAGE
 from ewc_nb.publish.running import run_notebook
-from ewc_nb.publish.typesetting import cell_html
 from helpers import ROOT
 
 
@@ -63,7 +62,8 @@ def use_saved_outputs(path, notebook, others, frames):
     """In place of `run_for_page`, which takes minutes for our lessons."""
     for cell, saved in zip(notebook.cells, nbformat.read(path, 4).cells, strict=True):
         cell.get("outputs", []).extend(saved.get("outputs", []))
-        cell.html = "" if tags(cell) & NOT_ON_A_PAGE else cell_html(cell)
+        if tags(cell) & NOT_ON_A_PAGE:
+            cell.source = ""
 
 
 def tracebacks(path):

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import nbformat
+from nbconvert.filters.markdown_mistune import InvalidNotebook
 
 from ewc_nb.publish.folders import MANIFEST
 
 PACKAGE = Path(__file__).parents[1]
 INSTALLED = not (PACKAGE.parent / "notebooks" / "homework").is_dir()  # a checkout has the lessons beside the package
 LESSONS = (PACKAGE if INSTALLED else PACKAGE.parent) / "notebooks"
+TOOLS_FILES = MANIFEST, "nbgrader_config.py", "pyvenv.cfg", "conda-meta"  # in a handout, a grading or an environment
 
 
 def read_notebook(path: Path) -> Any:
@@ -38,7 +40,7 @@ def errors_at(path: Path, number: int, cell: Any) -> Iterator[None]:
     """Name this cell in any ValueError. `number` counts from 1, with the text cells."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, InvalidNotebook) as error:
         raise ValueError(f"Nothing was written. {path.name}, {name_cell(number, cell)}: {error}") from None
 
 
@@ -55,12 +57,7 @@ def is_copy(path: Path) -> bool:
 
 def in_order(paths: Iterable[Path]) -> list[Path]:
     """The lessons by their numbers, so that 10 comes after 9."""
-
-    def order(path: Path) -> tuple[int, str, str]:
-        number = number_of(path.name)
-        return int(re.sub(r"\D", "", number) or 0), number, path.name
-
-    return sorted(paths, key=order)
+    return sorted(paths, key=lambda path: (int(re.sub(r"\D.*", "", path.name) or 0), path.name.lstrip("0").lower()))
 
 
 def lessons(course: Path = LESSONS) -> list[Path]:
@@ -73,11 +70,6 @@ def holds_the_course(folder: Path) -> bool:
     return any(path.is_file() and b"ewc_nb" in path.read_bytes() for path in lessons(folder))
 
 
-def is_a_tools_folder(folder: Path) -> bool:
-    """Whether it is an earlier handout, a folder of nbgrader's or a Python environment."""
-    return any((folder / name).exists() for name in (MANIFEST, "nbgrader_config.py", "pyvenv.cfg", "conda-meta"))
-
-
 def files_below(folder: Path, skip: tuple[Path, ...] = ()) -> Iterator[Path]:
     """The files in and below a folder, but for hidden ones, live runs, and what tools wrote there.
 
@@ -88,5 +80,5 @@ def files_below(folder: Path, skip: tuple[Path, ...] = ()) -> Iterator[Path]:
             continue
         if path.is_file():
             yield path
-        elif path.is_dir() and path.resolve() not in skip and not is_a_tools_folder(path):
+        elif path.is_dir() and path.resolve() not in skip and not any((path / n).exists() for n in TOOLS_FILES):
             yield from files_below(path, (*skip, folder.resolve(), path.resolve()))  # a link may lead back up

@@ -64,6 +64,9 @@ def run_cell(client: NotebookClient, cell: Any, index: int) -> None:
         raise ValueError(f"{error.ename}: {error.evalue or hint}") from None
     except (CellTimeoutError, DeadKernelError) as error:
         raise ValueError(str(error).partition("\n")[0]) from None
+    for output in with_stills(cell.get("outputs", []), client):  # an error in a widget stops no cell
+        if output.output_type == "error" and "raises-exception" not in tags(cell):
+            raise ValueError(f"{output.ename}: {output.evalue}")
 
 
 def run_for_page(path: Path, notebook: Any, others: dict[str, bytes], frames: str) -> None:
@@ -79,14 +82,9 @@ def run_for_page(path: Path, notebook: Any, others: dict[str, bytes], frames: st
             for index, cell in enumerate(notebook.cells):
                 with errors_at(path, index + 1, cell):
                     run_cell(client, cell, index)
-    for number, cell in enumerate(notebook.cells, 1):
+    for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = [] if is_unsolved(cell) else list(with_stills(cell.outputs, client))
-        with errors_at(path, number, cell):
-            for output in cell.get("outputs", []):  # an error in a widget, or in showing a result, stops no cell
-                if output.output_type == "error" and "raises-exception" not in tags(cell):
-                    raise ValueError(f"{output.ename}: {output.evalue}")
-            cell.html = cell_html(cell)
 
 
 # An Output widget's content would be sent back to the kernel, and the client could then miss the cell's reply.
@@ -96,4 +94,8 @@ def run_for_pages(notebooks: dict[Path, Any], others: dict[str, bytes]) -> dict[
     with tempfile.TemporaryDirectory() as frames, ThreadPoolExecutor(min(cores(), MOST_KERNELS)) as pool:
         done = pool.map(lambda path: run_for_page(path, notebooks[path], others, frames), notebooks)
         list(tqdm(done, "Running the lessons", len(notebooks), leave=False, file=sys.stderr, disable=None))
+        for path, notebook in notebooks.items():  # not in the threads, which would share nbconvert's exporter
+            for number, cell in enumerate(notebook.cells, 1):
+                with errors_at(path, number, cell):
+                    cell.html = cell_html(cell)
         return {f"frames/{path.name}": path.read_bytes() for path in Path(frames).iterdir()}

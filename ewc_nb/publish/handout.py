@@ -60,12 +60,6 @@ def read_lesson(path: Path, solutions: bool, source: str | None = None, for_nbgr
     return notebook
 
 
-def check_apart(folder: Path, course: Path) -> None:
-    """Raise ValueError if writing to the folder could change the course."""
-    if course.resolve().is_relative_to(folder.resolve()):
-        raise ValueError(f"Nothing was written. {folder} holds the lessons themselves. Name another folder.")
-
-
 def other_files(
     course: Path, out: Path, notebooks: dict[Path, Any], solutions: bool
 ) -> tuple[dict[str, bytes], list[str]]:
@@ -129,7 +123,6 @@ def write_handout(
         source = source or WHEEL
     else:
         purpose = Purpose.SOLVED_HANDOUT if solutions else Purpose.HANDOUT
-    check_apart(folder, course)
     check_folder(folder, purpose)  # now, and not only after the minutes that a site takes
     paths = [course] if course.is_file() else lessons(course)
     if not paths:
@@ -150,7 +143,6 @@ def write_homework(folder: Path, course: Path = LESSONS, source: str | None = No
 
     It holds the solutions, and nbgrader makes the students' copy.
     """
-    check_apart(folder, course)
     paths = [course] if course.is_file() else sorted(course.glob("homework/*.ipynb"))
     notebooks = {path: read_lesson(path, True, source) for path in paths if not is_copy(path)}
     if not notebooks:

@@ -31,7 +31,7 @@ def steps_of(cell: Any, questions: int) -> list[tuple[str, str]]:
     """What the cell projects, as a class of deck.html and HTML. `questions` is how many were asked before it."""
     page = BeautifulSoup(cell.html, "html.parser")
     steps = []
-    for number, question in enumerate(page.select(".question"), questions + 1):
+    for number, question in enumerate(page.select(".output .question:has(> details)"), questions + 1):
         answer = question.extract().select("details")[0].extract()
         answer.select("summary")[0].decompose()
         steps += [("asks", f"<h2>Question {number}</h2>{question.decode_contents()}")]
@@ -48,13 +48,13 @@ def steps_of(cell: Any, questions: int) -> list[tuple[str, str]]:
 
 def deck_page(path: Path, notebook: Any) -> str:
     """The HTML of the slides. Like a lesson's page, it names files under assets/, frames/ and notebooks/."""
-    deck = new_notebook(metadata={"title": title_of(path, notebook), "macros": []})
+    deck = new_notebook(metadata={"title": title_of(path, notebook)})
     questions = 0
     joins = False  # whether a cell without a slide type goes on the slide before it, as it does in Jupyter
     for cell in notebook.cells:
         chosen = slide_type(cell)
         if chosen == "skip" and cell.cell_type == "markdown" and DEFINES_A_MACRO.search(cell.source):
-            deck.metadata.macros.append(cell.html)
+            chosen = "notes"  # which MathJax reads, although it is not projected
         for kind, html in steps_of(cell, questions) if cell.html else []:
             if chosen in ("skip", "notes"):
                 its_type = chosen

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import nbformat
 from bs4 import BeautifulSoup
 from nbconvert import HTMLExporter
-from nbconvert.filters.markdown_mistune import InvalidNotebook, markdown2html_mistune
+from nbconvert.filters.markdown_mistune import markdown2html_mistune
 from pygments.formatters import HtmlFormatter
 from traitlets.config import Config
 
@@ -58,10 +58,7 @@ def assets() -> dict[str, bytes]:
             for name, (distribution, pattern) in LIBRARIES.items()
         }
     except (metadata.PackageNotFoundError, StopIteration):
-        raise ValueError(
-            "Pages and slides need MathJax and reveal.js, which the extra `pages` brings. Install ewc-nb[pages], "
-            "or run: pip install django-static-mathjax sphinx-revealjs"
-        ) from None
+        raise ValueError("Pages and slides need MathJax and reveal.js. Run: pip install 'ewc-nb[pages]'") from None
     files |= {path.name: path.read_bytes() for path in WEB.iterdir() if path.suffix in (".js", ".css")}
     jupyters = (Path(exporter().template_paths[0]) / "static/style.css").read_text("utf-8")
     colours = re.findall(r"^\.(?:ansi|alert)[^{]*\{[^}]*\}", jupyters, re.MULTILINE)  # of printed text, and of boxes
@@ -101,8 +98,10 @@ def cell_html(cell: Any) -> str:
         kind, content = next(iter(data.items()))
         for written in (name, quote(name)):
             cell.source = cell.source.replace(f"attachment:{written}", f"data:{kind};base64,{content}")
-    for output in cell.get("outputs", []):
-        if output.output_type == "stream":
+    for output in list(cell.get("outputs", [])):
+        if re.search(ABOUT_THE_READERS_CODE, output.get("data", {}).get("text/plain", "")):
+            cell.outputs.remove(output)
+        elif output.output_type == "stream":
             output.text = re.sub(r"(?m)^\S.*:\d+: (?=\w*Warning: )", "", output.text)  # a path of this machine
             output.text = re.sub(ABOUT_THE_READERS_CODE, "", output.text)
     if asks_a_question(cell) or "parameters" in tags(cell):  # one holds its answer, and a page cannot change the other
@@ -110,10 +109,7 @@ def cell_html(cell: Any) -> str:
     cell.setdefault("id", "cell")  # older notebooks have none
     notebook = nbformat.v4.new_notebook(metadata={"language_info": {"name": "python", "pygments_lexer": "ipython3"}})
     notebook.cells.append(cell)
-    try:
-        page = BeautifulSoup(exporter().from_notebook_node(notebook, {"folded": is_folded(cell)})[0], "html.parser")
-    except InvalidNotebook as error:
-        raise ValueError(error) from None
+    page = BeautifulSoup(exporter().from_notebook_node(notebook, {"folded": is_folded(cell)})[0], "html.parser")
     if page.select(".mermaid"):
         raise ValueError("a page cannot draw Mermaid offline. Use a picture, or give the cell the tag notebook-only.")
     for attribute in ("href", "src"):

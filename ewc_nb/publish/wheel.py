@@ -29,12 +29,8 @@ def make_wheel() -> bytes:
     """The content of the file `WHEEL`. Building one would need the package's repository and the network."""
     paths = files_below(PACKAGE, skip=((PACKAGE / "notebooks").resolve(),))
     files = {path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in paths}
-    try:
-        installed = metadata.distribution("ewc-nb")
-    except metadata.PackageNotFoundError:
-        raise ValueError("A site ships the package, so install ewc-nb with pip first.") from None
     for name in ("METADATA", "entry_points.txt", "licenses/LICENSE"):
-        files[f"{DIST_INFO}/{name}"] = (installed.read_text(name) or "").encode()
+        files[f"{DIST_INFO}/{name}"] = (metadata.distribution("ewc-nb").read_text(name) or "").encode()
     files[f"{DIST_INFO}/WHEEL"] = WHEEL_FIELDS
     record = ""
     for name, content in files.items():

@@ -42,7 +42,8 @@ OUT_OF_REACH = """() => [...document.querySelectorAll("main :is(mjx-container, i
     .map(part => part.outerHTML.slice(0, 200))"""
 WIDGETS = """
 from dataclasses import replace
-from ewc_nb.course import ForgettingWall, SweepWidget, checkbox, dropdown, explore, get_preset, plot_bars, slider
+from ewc_nb.course import get_preset
+from ewc_nb.course import ForgettingWall, SweepWidget, check, checkbox, dropdown, explore, plot_bars, slider
 
 
 def offering(widget, **values):
@@ -63,12 +64,14 @@ offering(ForgettingWall(), task=[1, 5])
 ---
 offering(SweepWidget(), preset=["digits", "mnist"], paper=[False, True], lam=[1e3, 1e4])
 ---
+check("penalty", f)
+---
 print("Running THE COURSE'S code, because your f is not solved yet.")
 SweepWidget(replace(get_preset("digits"), name="mine", steps=5, lambdas=[1, 10]), estimators="exact")
 ---
 plot_bars({"apples": int(open("data/count.txt").read())}, alt="Seven apples")
 """
-SOLVED = "def f(kl, delta):\n    ### BEGIN SOLUTION\n    return 'the secret'\n    ### END SOLUTION\nassert f(1, 2)"
+SOLVED = "def f(*given):\n    ### BEGIN SOLUTION\n    return 'the secret'\n    ### END SOLUTION\nassert f(1, 2)"
 
 
 def use_screen(page, width, font):
@@ -217,15 +220,14 @@ def test_a_lecturers_lesson_with_each_kind_of_widget(offline, tmp_path):
     Image.new("L", (2, 2)).save(course / "data/my cat.png")
     setup = next(cell for cell in nbformat.read(lesson("01"), 4).cells if "setup" in tags(cell))
     cells = [new_markdown_cell("# Mine\n![A cat](data/my%20cat.png)"), new_markdown_cell(""), new_code_cell(""), setup]
-    cells += [new_code_cell(code.strip()) for code in WIDGETS.split("---")]
-    cells.append(new_code_cell(SOLVED, metadata={"tags": ["exercise"]}))
+    cells += [new_code_cell(code.strip()) for code in [SOLVED, *WIDGETS.split("---")]]
     nbformat.write(new_notebook(cells=cells), course / "1_mine.ipynb")
     assert main(["handout", str(site), "--html", "--from", str(course)]) == 0
 
     page.goto((site / "1_mine.html").as_uri())
     assert "the secret" not in page.content()
     assert not re.search(
-        "Done: |Cancel|none for|LIVE|not solved|Error", " ".join(page.locator(".output").all_inner_texts())
+        "Done: |Cancel|none for|LIVE|ot solved|Error", " ".join(page.locator(".output").all_inner_texts())
     )
     for name in ("A cat", "Seven apples"):
         assert page.get_by_alt_text(name).evaluate("image => image.naturalWidth") > 0

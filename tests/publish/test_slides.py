@@ -120,7 +120,7 @@ def test_slide_types_and_a_question_with_no_figure_and_no_tag(page, tmp_path):
         (new_markdown_cell("Three"), "fragment"),
         (new_markdown_cell("Four"), "subslide"),
         (new_code_cell(question), "-"),
-        (new_markdown_cell("Five"), ""),
+        (new_markdown_cell('<div class="question">Five</div>'), ""),
         (new_markdown_cell("Six"), ""),
     ]
     for cell, slide_type in cells:
@@ -132,7 +132,7 @@ def test_slide_types_and_a_question_with_no_figure_and_no_tag(page, tmp_path):
         page.keyboard.press("s")
     expect(speaker.value.locator(".speaker-controls-notes")).to_contain_text("Wait for hands", timeout=180_000)
     speaker.value.close()
-    assert page.locator(".slides math").all_text_contents() == ["z", "x"]
+    assert page.locator(".slides math").all_text_contents()[1:] == ["z", "x"]
     projected = []
     for _ in range(7):
         page.wait_for_function("!document.getAnimations().length")
