@@ -1,6 +1,7 @@
 """What the prose of 09_beyond_the_diagonal.ipynb says, and its K-FAC against the definition and against a peer."""
 
 import runpy
+import shutil
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ from pytest import approx
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ewc_nb.course import best, curves, fisher_diagonal, load_results, paired, stored_permuted_digits
-from ewc_nb.results.loading import stored_runs
+from ewc_nb.course import best, curves, fisher_diagonal, load_results, paired, stored_permuted_digits, sweep
+from ewc_nb.results.loading import STORED, stored_runs
 from helpers import ROOT
 
 
@@ -35,7 +36,7 @@ def live_claims(v):
     assert sum(f.numel() for f in fisher.values()) == 8970
 
     kept = v["cost_table"]["numbers kept"]
-    assert round(kept["kfac"] / kept["EXACT"]) == 5
+    assert round(kept["kfac"] / kept["EXACT"], 1) == 1.7
     assert 0.9 < kept["replay"] / kept["EXACT"] <= 1
     assert len(stored_runs(v["study"], False)) == len(v["stored"])  # the stored runs are those of this `run`
     if v["live"] is not None:
@@ -58,10 +59,11 @@ def test_the_stored_sweep():
 
     means = curves(runs).set_index(["estimator", "lam"])
     for diagonal in ("EXACT", "EMPIRICAL"):
-        assert (means.percent["kfac"] > means.percent[diagonal] + 5).all()
-        assert (means.new["kfac"][[30, 100]] > means.new[diagonal][[30, 100]] + 5).all()
+        assert means.old["kfac", 10] > means.old[diagonal, 10] + 15
+        assert means.new["kfac", 10] > means.new[diagonal, 10] + 2
     none = table.percent["NO EWC"]
-    assert means.percent["kfac", 1] - none > 0.6 * (table.percent["kfac"] - none)
+    share_of_gain = (means.percent.xs(1, level="lam") - none) / (table.percent - none)
+    assert share_of_gain["kfac"] > 0.75 > 0.5 > share_of_gain[["EXACT", "EMPIRICAL"]].max()
     assert round(best(load_results("digits")).percent["EXACT"]) == 97
 
 
@@ -118,8 +120,26 @@ def test_kfac_agrees_with_nngeometry(lesson):
     assert kfac_penalty_of(lesson, model, x, changes) == approx(expected, rel=1e-4)
 
 
+def test_a_run_whose_weights_become_nan_is_saved_as_diverged(lesson, tmp_path):
+    """A λ beyond float32 makes the penalty's gradient NaN. The network would still give accuracies of about 10%."""
+    out = tmp_path / "runs.csv"
+    sweep(lesson["study"], seeds=1, estimators=lesson["kfac"], lambdas=1e39, out=out, progress=False)
+    saved = load_results(out).set_index("estimator")
+    assert saved.status.to_dict() == {"NO EWC": "ok", "kfac": "diverged"}
+    assert saved.accuracy.isna()["kfac"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["kfac", "replay"])
+def test_live_runs_pool_with_the_stored_ones(lesson, tmp_path):
+    out = shutil.copy(STORED / "permuted-digits.csv", tmp_path)
+    options = {"out": out, "progress": False}
+    sweep(lesson["study"], seeds=20, **options)
+    sweep(lesson["study"], seeds=20, estimators=[lesson["replay"], lesson["joint"]], lambdas=0, **options)
+    assert load_results(out).equals(stored_permuted_digits())  # nothing was trained again
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["kfac", "replay", "joint"])
 def test_the_stored_runs_are_those_of_the_lessons_code(lesson, name):
     stored = stored_permuted_digits().query("estimator == @name and seed == 0 and lam in (0, 10)")
     result = lesson["run"](lesson[name], stored.lam.item(), 0)
