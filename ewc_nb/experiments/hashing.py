@@ -188,7 +188,7 @@ class Walk:
         return [self.variable(vars(module), name, vars(module)[name]) for name in names]
 
     def of_class(self, kind: type) -> Any:
-        made_by_exec = kind.__module__ == "builtins" and "__module__" in vars(kind)
+        made_by_exec = vars(kind).get("__module__") == "builtins"
         if is_library(kind.__module__) and not made_by_exec:
             return kind.__module__, kind.__qualname__
         members = {name: value for name, value in sorted(vars(kind).items()) if not is_written_by_python(name, value)}
