@@ -129,12 +129,11 @@ def test_a_run_whose_weights_become_nan_is_saved_as_diverged(lesson, tmp_path):
     assert saved.accuracy.isna()["kfac"]
 
 
-@pytest.mark.slow
 def test_live_runs_pool_with_the_stored_ones(lesson, tmp_path):
     out = shutil.copy(STORED / "permuted-digits.csv", tmp_path)
-    options = {"out": out, "progress": False}
-    sweep(lesson["study"], seeds=20, **options)
-    sweep(lesson["study"], seeds=20, estimators=[lesson["replay"], lesson["joint"]], lambdas=0, **options)
+    options = {"seeds": 1, "out": out, "progress": False}
+    sweep(lesson["study"], lambdas=10, **options)
+    sweep(lesson["study"], estimators=[lesson["replay"], lesson["joint"]], lambdas=0, **options)
     assert load_results(out).equals(stored_permuted_digits())  # nothing was trained again
 
 
