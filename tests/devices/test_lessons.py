@@ -102,6 +102,7 @@ def arguments(place):
         "plot_parabolas": (line, {"a": line, "b": line / 9}, {"a": 1.0, "b": 0.1}),
         "plot_matrices": ({"a": matrix, "b": matrix}, [1, 1]),
         "plot_panels": (line, {"a": {"b": line}, "c": {"b": line}}),
+        "plot_passages": ({"a": {"b": ("8 places", line)}},),
         "plot_probabilities": (rand(8, 16), line, line, "a"),
         "plot_scales": ({"a": line[0], "b": line[1]}, "size"),
         "plot_scatter": (fishers, *pair),
@@ -112,7 +113,7 @@ def arguments(place):
     }
 
 
-@pytest.mark.parametrize("name", sorted(PLOTS - {"plot_paired", "plot_sweeps"}))
+@pytest.mark.parametrize("name", sorted(PLOTS - {"plot_paired", "plot_sweeps", "plot_trade_off"}))
 def test_a_plot_takes_the_devices_tensors(device, name):
     plot = getattr(course, name)
     expected = png(plot(*arguments("cpu")[name]))

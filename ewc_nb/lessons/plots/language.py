@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 from matplotlib.textpath import TextPath
@@ -19,10 +20,10 @@ from matplotlib.transforms import Affine2D
 
 from ewc_nb.lessons.plots.style import DARK, GREY, blank_figure, figure, legend_below, log_axis, look, plot_function
 
-COLUMNS = 30
+COLUMNS = 31
 LINES = 7
 SHADES = ListedColormap(colormaps["Reds"](np.linspace(0, 0.6)))  # black type can be read on all of them
-SURPRISE = Normalize(0, 8)
+SURPRISE = Normalize(0, 6)
 
 
 def places_of(text: str) -> list[tuple[int, int]]:
@@ -30,19 +31,19 @@ def places_of(text: str) -> list[tuple[int, int]]:
     places = []
     line = 0
     column = 0
-    for word in re.findall(rf"\S{{1,{COLUMNS}}}|\s", text):
+    for word in re.findall(rf"\S{{1,{COLUMNS - 1}}}\s?|\s", text):  # each with the space that follows it
         if column + len(word) > COLUMNS:
             line += 1
             column = 0
         places += [(line, column + i) for i in range(len(word))]
-        column = COLUMNS if word == "\n" else column + len(word)
+        column = COLUMNS if word.endswith("\n") else column + len(word)
     return places
 
 
 @cache
 def outline(character: str) -> Path:
     """The character in a square of side 1, with y pointing down. A thousand Text artists would take a second."""
-    letter = TextPath((0, 0), character, size=1, prop="DejaVu Sans Mono")
+    letter = TextPath((0, 0), character, size=1, prop=FontProperties(family=["DejaVu Sans Mono"]))
     return letter.transformed(Affine2D().scale(1.6, -0.72).translate(0.02, 0.74))
 
 
@@ -105,8 +106,10 @@ def plot_trade_off(runs: pd.DataFrame, old: str, new: str, ring: float | None = 
                 )
     ends = {"no EWC": (runs.lam == 0, "--"), f"before {new}": (runs.lam.isna(), ":")}
     for name, (chosen, linestyle) in ends.items():
+        end = runs[chosen][[old, new]].mean()
+        trade_off.plot(end[new], end[old], "s", markersize=9, color=GREY, zorder=0)
         for ax in (trade_off, by_lambda):
-            ax.axhline(runs[old][chosen].mean(), color=GREY, linestyle=linestyle, label=name, zorder=0)
+            ax.axhline(end[old], color=GREY, linestyle=linestyle, label=name, zorder=0)
     log_axis(by_lambda.xaxis)
     trade_off.set(xlabel=f"test loss on {new} (the new text)", ylabel=f"test loss on {old} (the old text)")
     by_lambda.set(xlabel="λ")
