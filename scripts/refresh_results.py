@@ -15,6 +15,7 @@ from ewc_nb.course import (
     paired,
     paper_table,
     readable,
+    stored_language,
     stored_permuted_digits,
     stored_successors,
     without_size,
@@ -119,6 +120,13 @@ def beyond(_):
     test = table.apply(lambda row: f"{row.test_percent:.1f} ± {row.test_sem:.1f}", axis=1)
     parts = {f"Test accuracy, {table.seeds.max()} seeds": test, "λ": readable(table)["best λ"], "minus EXACT": gaps}
     return markdown(pd.DataFrame(parts).loc[table.index].fillna(""))
+
+
+def losses(table):
+    """The mean test losses on English and on Python, with a column for each λ."""
+    means = stored_language(table).query("lam > 0").groupby(["estimator", "lam"], sort=False).mean(numeric_only=True)
+    text = means.apply(lambda row: f"{row.English:.2f}, {row.Python:.2f}", axis=1)
+    return markdown(text.unstack(sort=False).rename(columns="λ = {:g}".format))
 
 
 def refreshed(text):

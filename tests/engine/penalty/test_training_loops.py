@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ewc_nb import EWC
 from ewc_nb.core import loops
+from ewc_nb.engine.estimators import trace
 from helpers import ROOT, Net, assert_same, run, small_problem
 
 slow = pytest.mark.slow
@@ -83,6 +84,11 @@ def test_a_causal_language_model(tmp_path):
     rows = [v["model"](torch.tensor([ids])).logits[0, :-1].log_softmax(1) for ids in ([1, 2, 3, 1], [3, 2])]
     exact = loops.mean_square(v["model"], ((t.exp().item(), t) for t in torch.cat(rows).flatten()), 2)
     assert_same(v["fisher"], exact, 0.35)  # four standard errors of 250 batches
+    few = DataLoader(v["loader"].dataset[:320], batch_size=8, collate_fn=v["collate"])  # all its batches are alike
+    mean_log_p = torch.cat(rows)[range(4), [2, 3, 1, 2]].mean()
+    usual = loops.mean_square(v["model"], [(1, mean_log_p)], 1)
+    conversion = follow("Carrying a λ over", model=v["model"], loader=few)["conversion"]
+    assert conversion.lam == pytest.approx(1e6 * trace(usual) / trace(exact), rel=0.2)
     wrapper = Net(lambda m, x: m.inner(**x).logits, inner=v["model"])
     found = follow("A causal model inside", wrapper=wrapper, loader=v["loader"])["fisher"]
     assert_same(dict(zip(exact, found.values(), strict=True)), exact, 0.35)
