@@ -9,6 +9,7 @@ import pytest
 
 from ewc_nb.publish.handout import lessons
 
+WORDS_A_MINUTE = 110
 SOLUTION = re.compile(r"### BEGIN SOLUTION(.*?)### END SOLUTION", re.DOTALL)
 STATED = re.compile(r"Allow about (\d+) minutes(?:, and (\d+) more for the optional parts?)?\.")
 
@@ -41,7 +42,8 @@ def minutes_by_part(path):
             if heading and (part == "main" or len(heading[1]) <= optional_level):
                 part = "optional" if heading[2].startswith("Optional") else "main"
                 optional_level = len(heading[1])
-            minutes[part] += len(line.split()) / 130 + line.count("$$") / 2
+            minutes[part] += len(line.split()) / WORDS_A_MINUTE + line.count("$$") / 2
+            minutes[part] += line.count("**Predict") + line.count("**Discuss")
     return minutes
 
 

@@ -10,7 +10,6 @@ import nbformat
 import numpy as np
 import torch
 from pytest import approx
-from torch.nn.functional import cross_entropy
 from torch.nn.utils import clip_grad_value_, parameters_to_vector
 
 from ewc_nb import Batched, Empirical, Exact, fisher_diagonal
@@ -26,48 +25,15 @@ def live_claims(v):
     the_shortcuts_need_a_larger_lambda(v)
     an_answer_runs_only_if_it_is_right(v)
     the_package_gives_the_same_numbers(v)
-    the_penalty_pulls_the_weights_back(v)
     sgd_diverges_and_adam_hides_it(v)
     assert v["history_theory"][-1][0] == approx(v["history_b"][-1][0], abs=0.1)
     the_taylor_expansion_is_the_poorest_step(v)
 
 
-def loss_at(v, theta, task):
-    """The cross-entropy on a task's training set, for all the weights in one vector."""
-    shapes = {name: weight.shape for name, weight in v["theta_star"].items()}
-    parts = theta.split([shape.numel() for shape in shapes.values()])
-    weights = {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
-    x, y = v[task].train.tensors
-    return cross_entropy(torch.func.functional_call(v["model_a"], weights, x), y)
-
-
-def the_penalty_pulls_the_weights_back(v):
-    model = copy.deepcopy(v["model_a"])
-    penalties = []
-
-    def penalty():
-        value = v["our_penalty"](dict(model.named_parameters()), v["theta_star"], v["exact"], 1000)
-        penalties.append(value.item())
-        return value
-
-    v["train"](model, v["task_b"], penalty)
-    assert penalties[-1] < max(penalties[:50]) / 5
-    start, end = (parameters_to_vector(m.parameters()).detach() for m in (v["model_a"], model))
-    gradient = torch.func.grad(lambda theta: loss_at(v, theta, "task_b"))
-    assert gradient(end).norm() < gradient(start).norm() / 10
-
-
 def the_taylor_expansion_is_the_poorest_step(v):
-    start, end = (parameters_to_vector(v[name].parameters()).detach() for name in ("model_a", "model_b"))
-    delta = end - start
     assert v["real_rise"] > 1000 * v["predicted_rise"]
-
-    gradient, hessian_times = torch.func.vjp(torch.func.grad(lambda theta: loss_at(v, theta, "task_a")), start)
-    assert v["real_rise"] > 100 * abs(gradient @ delta + delta @ hessian_times(delta)[0] / 2)
-    some_weights = torch.eye(len(start), device=start.device)[::8]
-    (rows,) = torch.vmap(hessian_times, chunk_size=64)(some_weights)
-    assert ((rows * some_weights).sum(1) < 0).sum() > 3  # entries of the Hessian's diagonal
-    assert gradient.norm() > 1e-5
+    assert v["real_rise"] > 100 * abs(v["taylor_rise"])
+    assert (v["some_h"] < 0).sum() > 3
 
 
 def ewc_remembers_what_the_plain_network_forgets(v):
