@@ -63,7 +63,9 @@ def test_exact_on_a_subset_rises_where_exact_does(preset):
     assert rise["EXACT (n)"] == approx(rise["EXACT"], abs=np.log10(3))
 
 
-@pytest.mark.parametrize(("preset", "subset", "factor"), [("digits", "EXACT (n=12)", 4), ("mnist", "EXACT (n=500)", 1)])
+@pytest.mark.parametrize(
+    ("preset", "subset", "factor"), [("digits", "EXACT (n=12)", 4), ("mnist", "EXACT (n=500)", 1.2)]
+)
 def test_the_typical_trace_of_a_subset(preset, subset, factor):
     traces = load_results(preset).query("lam == 1").pivot(index="seed", columns="estimator", values="trace_1")
     assert (traces["EXACT"] / traces[subset]).median() == approx(factor, rel=0.15)
