@@ -188,6 +188,7 @@ def test_our_lessons_as_pages(offline, tmp_path, monkeypatch):
     for path in lessons()[1:]:  # the lecture has tests of its own
         page.goto((site / "index.html").as_uri())
         page.locator(f".lessons a[href='{path.stem}.html']").click()
+        page.wait_for_url(f"**/{path.stem}.html")
         expect(page.locator("nav [aria-current]")).to_have_text(number_of(path.name))
         page.evaluate("MathJax.startup.promise")
         page.evaluate("document.querySelectorAll('.text_cell_render details').forEach(part => part.open = true)")
@@ -197,7 +198,7 @@ def test_our_lessons_as_pages(offline, tmp_path, monkeypatch):
         if number_of(path.name) == "7":  # it teaches `sweep`, and shows that table as pandas prints it
             for raw in page.locator("table:has(th:text-is('lam'))").all_inner_texts():
                 text = text.replace(raw, "")
-        assert not re.search(r"BEGIN SOLUTION|NaN|\d{7}\.0", text), path.name
+        assert not re.search(r"BEGIN SOLUTION|\tNaN|\d{7}\.0", text), path.name  # a tab parts a table's columns
         assert page.locator("math").count() > 0
         assert page.locator("[data-mml-node=merror], [data-mml-node=mtext][fill=red]").count() == 0, path.name
         assert page.locator(".cell h2").count() == page.locator("h2[id] a.anchor-link").count() > 1
