@@ -37,7 +37,7 @@ class Conversion:
             lam, ratio = f"{self.lam:.2g} ({error})", f"{self.trace_ratio:.2g}"
         return (
             f"Use λ = {lam}: the source's trace is {ratio} times the target's. After that, "
-            f"{self.shape_difference:.0%} of the importance still lies on other parameters, which no λ can repair."
+            f"the two shapes still differ by {self.shape_difference:.0%}, which no λ can repair."
         )
 
 

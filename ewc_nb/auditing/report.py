@@ -92,7 +92,7 @@ class Report:
         if self.cap is not None:
             found.append(f"values are capped at {self.cap:g}: remove the cap")
         if self.eval_mode is False:
-            found.append("it runs in train mode, so dropout adds noise and BatchNorm moves: call model.eval() first")
+            found.append("it runs in train mode, so dropout adds noise and BatchNorm adapts: call model.eval() first")
         if self.examples is not None:
             found.append(f"it uses only {self.count} examples: use all, or say how many")
         if "changes the weights" in self.changes:

@@ -105,7 +105,7 @@ def draw_over_time(ax: Axes, side: Side, after: int) -> None:
     style = look_of(side.row["estimator"])
     for k in reversed(range(after)):
         times = np.arange(k, after)
-        percent = [max(100 * accuracy_of(side, t, k), ax.get_ylim()[0]) for t in times]
+        percent = [max(100 * accuracy_of(side, t, k), ax.get_ylim()[0]) for t in range(k, after)]
         if k:
             ax.plot(times + 1, percent, ".-", color=GREY, linewidth=1, clip_on=False)
         else:
