@@ -160,6 +160,7 @@ def plot_squares(
     p: (n, C), the model's probabilities.
     squares: (n, C), the squared gradients, summed over the weights.
     factors: (n, C), what the estimator multiplies each square by.
+    title: the text above the figure.
     """
     fig, (pictures, charts) = figure(len(images), 2, height=3.9, sharey="row", height_ratios=[1, 2.8])
     fig.set_label(f"Under each of {len(images)} images, a bar for each class's squared gradient. {title}")

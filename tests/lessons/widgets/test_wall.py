@@ -102,7 +102,7 @@ def test_hours_of_work_ask_first_each_time():
         wall.lam.box.value = str(lam)
         with pytest.raises(jobs.TooLong):
             wall.wait()
-        assert "about 4.0 hours" in wall.problem.value
+        assert "about 7.3 hours" in wall.problem.value  # two runs, of 4 × 12 steps and 5 Fishers of 8 batches
         assert wall.missing()
         wall.anyway_button.click()
         assert wall.wait().lam.tolist() == [lam, lam]
