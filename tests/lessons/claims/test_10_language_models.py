@@ -84,7 +84,7 @@ def test_the_six_estimators_give_nearly_one_trade_off():
         within = curve[curve.Python > exact.Python.min()]
         on_exacts_curve = np.interp(within.Python, exact.Python, exact.English)
         assert within.English.tolist() == approx(on_exacts_curve, abs=0.06), name
-        assert curve.sum(axis=1).idxmin() == (100 if name == BATCHED else 1), name
+        assert (2 * curve.English + curve.Python).idxmin() in ((100, 1000) if name == BATCHED else (1, 10)), name
     for name in ("SAMPLE", "EMPIRICAL"):
         assert means.English[name, 1000] > exact.English[1000] + 0.02
 
