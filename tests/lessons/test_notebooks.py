@@ -15,6 +15,10 @@ each_lesson = pytest.mark.parametrize("path", lessons(), ids=lambda path: path.s
 SHORT = {"seeds": 1, "estimators": ["exact"], "lambdas": [1e5]}
 
 
+def slow_if_an_elective(path):
+    return pytest.param(path, id=path.stem, marks=pytest.mark.slow if path.name >= "06" else ())
+
+
 def with_claims(path, solutions):
     """The lesson, and a last cell that hands its variables to `live_claims` in its file under claims/."""
     notebook = read_lesson(path, solutions)
@@ -40,7 +44,7 @@ def as_seen(cell):
     return texts, shown
 
 
-@each_lesson
+@pytest.mark.parametrize("path", list(map(slow_if_an_elective, lessons())))
 def test_a_lesson_runs_with_its_solutions_and_its_claims_hold(path, tmp_path):
     one_lambda = {"lambdas": [10]} if path == lesson("09") else {}
     notebook = execute(with_claims(path, solutions=True), tmp_path, seed=0, device="cpu", **one_lambda)
