@@ -164,8 +164,8 @@ class Stack:
         return self.by_name(self.weights)
 
     def to(self, device: torch.device | str) -> Self:
-        moved = {key: map_tensors(lambda t: t.to(device), value) for key, value in vars(self).items()}
-        return type(self)(**moved)
+        moved = map_tensors(lambda t: t.to(device), vars(self))
+        return type(self)(**moved | {"shapes": self.shapes})  # a pytree gives a torch.Size back as a tuple
 
     def repeated(self, runs: int) -> Self:
         """Copies of a one-run stack."""
