@@ -282,7 +282,7 @@ def test_the_widest_stack_fits_the_memory_that_it_was_planned_for(device, name, 
 
 def test_a_seed_of_digits_takes_few_launches(device, monkeypatch):
     only_on("standin", device)
-    monkeypatch.setattr(schedule, "STACK_SECONDS", float("inf"))  # a busy machine would split the stack
+    monkeypatch.setattr(schedule, "STACK_SECONDS", 1e9)  # a busy machine would split the stack
     before = standin.counts()
     assert len(sweep("digits", seeds=1, device=device, progress=False)) == 71
     operators, reads = (standin.counts() - before).tolist()

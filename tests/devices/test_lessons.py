@@ -106,10 +106,12 @@ def arguments(place):
         "plot_probabilities": (rand(8, 16), line, line, "a"),
         "plot_scales": ({"a": line[0], "b": line[1]}, "size"),
         "plot_scatter": (fishers, *pair),
+        "plot_scenarios": ({"a": {"b": line[0], "c": line[1]}, "d": {"b": line[2]}},),
         "plot_squares": (rand(2, 16), ["a", "b"], rand(2, 2), rand(2, 2), rand(2, 2)),
         "plot_tasks": ({"A": rand(8, 16), "B": rand(8, 16)}, y),
         "plot_training": (rand(3, 2).tolist(), {"a": rand(3, 2).tolist()}),
         "plot_toy": ({name: (rand(8, 2), y.float()) for name in "AB"}, rand(3, 2), 1),
+        "plot_valleys": ({name: (rand(8, 2), y.float()) for name in "AB"}, {"a": rand(3, 2), "b": rand(3, 2)}),
     }
 
 
