@@ -2,10 +2,12 @@
 
 import copy
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from ewc_nb.core.penalty import Anchor, penalty
 from ewc_nb.core.tasks import Task
 from ewc_nb.core.training import accuracy, batches, train_task
 from ewc_nb.engine.diagonal import fisher_diagonal
@@ -107,14 +109,11 @@ def drift_on_next_task(snapshots: Snapshots, step: int, fisher: Fisher | None, l
     """Train a copy of a snapshot on the next task, with Adam's state kept. Without a Fisher there is no penalty."""
     model, optimizer = copy.deepcopy(snapshots.states[step])
     theta = dict(model.named_parameters())
-    anchor = {name: p.detach().clone() for name, p in theta.items()}
     importance = {name: f.to(theta[name].device) for name, f in (fisher or {}).items()}
-
-    def penalty() -> Tensor:
-        terms = [(f * (theta[name] - anchor[name]) ** 2).sum() for name, f in importance.items()]
-        return lam / 2 * torch.stack(terms).sum()
-
+    anchor = Anchor(importance, {name: p.detach().clone() for name, p in theta.items()})
+    held: dict[str, Tensor] = {name: theta[name] for name in importance}
+    extra_loss = partial(penalty, held, anchor, lam) if held else None
     rows = batches(snapshots.next_task, snapshots.preset, snapshots.seed)[:DRIFT_STEPS]
-    train_task(model, optimizer, snapshots.next_task, rows, penalty if importance else None)
-    moved = {name: (p.detach() - anchor[name]).cpu() for name, p in theta.items()}
+    train_task(model, optimizer, snapshots.next_task, rows, extra_loss)
+    moved = {name: (p.detach() - anchor.theta[name]).cpu() for name, p in theta.items()}
     return Drift(moved, accuracy(model, snapshots.task), len(rows))

@@ -119,9 +119,10 @@ class SweepWidget(TrainingPanel):
         c["lam"].layout = {"flex": "1 1 300px"}
         c["seeds"].layout = {"width": "auto", "max_width": "220px"}
         self.look_in_file()
-        if not unattended() and files is None and len(self.live):
+        live = self.live
+        if not unattended() and files is None and len(live):
             c["source"].value = "live"
-            c["normalize"].value = bool(self.live[self.live.estimator != NO_EWC]["normalize"][-1:].any())
+            c["normalize"].value = bool(live[live.estimator != NO_EWC]["normalize"][-1:].any())
         for control in redrawing:
             control.observe(self.guarded(self.redraw), "value")
         for name in ("seeds", "device", "one_lambda"):
